@@ -1,0 +1,1 @@
+"""Teach CLIP new classes from a few images, or from none."""

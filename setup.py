@@ -1,0 +1,51 @@
+"""Maps the repository's folders into the one importable package, `coopkit`."""
+
+from setuptools import find_packages, setup
+
+FOLDERS = {"coopkit": "api"} | {
+    f"coopkit.{name}": name for name in ("trainers", "engine", "vlm", "datasets", "clip", "configs", "utils")
+}
+
+setup(
+    package_dir=FOLDERS,
+    packages=[*FOLDERS, *(f"{root}.{sub}" for root, folder in FOLDERS.items() for sub in find_packages(folder))],
+    package_data={"": ["py.typed", "*.html", "*.css"], "coopkit.configs": ["**/*.yaml", "**/*.json", "**/*.md"]},
+    include_package_data=False,
+    python_requires=">=3.10",
+    install_requires=[
+        "torch>=2.9",
+        "torchvision>=0.24",
+        "transformers>=5.17",
+        "filelock>=3.16",
+        "ftfy>=6.2",
+        "gdown>=5.2",
+        "huggingface_hub>=1.0",
+        "jinja2>=3.1",
+        "matplotlib>=3.8",
+        "numpy>=1.26",
+        "openai>=2.0",
+        "pillow>=11.0",
+        "psutil>=6.0",
+        "pyyaml>=6.0",
+        "safetensors>=0.5",
+        "scikit-learn>=1.5",
+        "tabulate>=0.9",
+        "tensorboard>=2.18",
+        "tokenizers>=0.22",
+        "tqdm>=4.66",
+        "yacs>=0.1.8",
+    ],
+    extras_require={
+        "dev": [
+            "hypothesis>=6.100",
+            "import-linter>=2.1",
+            "mypy>=1.13",
+            "open_clip_torch>=3.0",
+            "pytest>=8.3",
+            "pytest-xdist>=3.6",
+            "ruff>=0.8",
+            "transformers[serving]>=5.17",
+        ]
+    },
+    entry_points={"console_scripts": ["coopkit = coopkit.cli:main"]},
+)

@@ -1,0 +1,78 @@
+"""Classes found by name: in a folder of the package, through an entry point, or in a plugin file."""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Callable
+from hashlib import sha256
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from coopkit.utils.errors import ConfigError, unknown_name
+
+T = TypeVar("T")
+C = TypeVar("C", bound=type)
+
+
+class Registry(Generic[T]):
+    """The first look-up imports every module of `package`, and every entry point of the group of that name."""
+
+    def __init__(self, kind: str, package: str) -> None:
+        self.kind = kind
+        self.package = package
+        self._classes: dict[str, type[T]] = {}
+        self._discovered = False
+
+    def register(self, force: bool = False) -> Callable[[C], C]:
+        """A decorator that files a class under its own name."""
+
+        def add(cls: C) -> C:
+            if not cls.__module__.startswith(f"{self.package}."):
+                self._discover()  # built-in classes come first, so that a clash is blamed on the newcomer
+            if cls.__name__ in self._classes and not force:
+                raise ConfigError(
+                    f"A {self.kind} named {cls.__name__!r} exists already. "
+                    "Rename yours, or replace it with register(force=True)."
+                )
+            self._classes[cls.__name__] = cls
+            return cls
+
+        return add
+
+    def names(self) -> list[str]:
+        self._discover()
+        return sorted(self._classes)
+
+    def get(self, name: str) -> type[T]:
+        self._discover()
+        if name not in self._classes:
+            raise unknown_name(self.kind, name, self._classes)
+        return self._classes[name]
+
+    def _discover(self) -> None:
+        if self._discovered:
+            return
+        self._discovered = True
+        for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__):
+            importlib.import_module(f"{self.package}.{module.name}")
+        for entry_point in entry_points(group=self.package):
+            entry_point.load()
+
+
+def load_plugin(file: str | Path) -> None:
+    """Import a Python file, once, so that its classes register themselves."""
+    path = Path(file).expanduser().resolve()
+    name = f"coopkit_plugin_{sha256(bytes(path)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ConfigError(f"The plugin {file} is not a Python file. Give --plugin the path of a .py file.")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
