@@ -11,6 +11,12 @@ from typing import Any, BinaryIO
 from coopkit.utils.errors import DataError, RunError
 
 
+def cache_dir() -> Path:
+    """The folder for files that coopkit can always make again: $COOPKIT_CACHE, or ~/.cache/coopkit."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "coopkit"
+    return Path(os.environ.get("COOPKIT_CACHE") or default).expanduser()
+
+
 def read_text(path: str | Path, what: str = "file") -> str:
     """The text of a UTF-8 file, with any line ends and with or without a byte-order mark."""
     try:
@@ -44,7 +50,9 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder.") from error
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder."
+        ) from error
 
 
 def write_text(path: str | Path, text: str) -> None:
