@@ -1,0 +1,92 @@
+"""Batches of transformed images. torch is imported on use, because listing the datasets imports this module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+from coopkit.datasets.datum import Datum
+from coopkit.utils.errors import DataError, RunError
+from coopkit.utils.images import open_image
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+def load_batches(
+    items: Sequence[Datum],
+    batches: Sequence[Sequence[int]],
+    transform: Callable[[Image], Tensor],
+    *,
+    seed: int | None = None,
+    workers: int = 0,
+    pin_memory: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """For each list of indices in `batches`, a dict of `img`, `label`, `domain`, `impath` and `index`.
+
+    With `seed`, an image's augmentation depends on that seed and its index alone, so neither the number of workers
+    nor resuming within an epoch changes it, and the global generator is left as it was.
+    """
+    import torch
+    from torch.utils.data import DataLoader
+
+    generator = torch.Generator()  # DataLoader would otherwise draw its workers' seeds from the global one
+    generator.seed()
+    reader: Any = _BatchReader(items, transform, seed)
+    loader = DataLoader(
+        reader,
+        sampler=batches,
+        batch_size=None,
+        num_workers=min(workers, len(batches)),
+        pin_memory=pin_memory,
+        generator=generator,
+    )
+    try:
+        for batch in loader:
+            if isinstance(batch, DataError):
+                raise batch
+            yield batch
+    except RuntimeError as error:
+        if "DataLoader worker (pid" not in str(error):
+            raise
+        raise RunError(
+            "A process that loads images died, most likely for lack of memory or of space in /dev/shm. "
+            "Lower DATALOADER.NUM_WORKERS, or set it to 0."
+        ) from error
+
+
+@dataclass(frozen=True)
+class _BatchReader:
+    items: Sequence[Datum]
+    transform: Callable[[Image], Tensor]
+    seed: int | None
+
+    def __getitem__(self, indices: Sequence[int]) -> dict[str, Any] | DataError:
+        import torch
+
+        try:
+            images = [self._read(index) for index in indices]
+        except DataError as error:
+            return error  # if raised in a worker, its message would be buried in a traceback
+        items = [self.items[index] for index in indices]
+        return {
+            "img": torch.stack(images),
+            "label": torch.tensor([item.label for item in items]),
+            "domain": torch.tensor([item.domain for item in items]),
+            "impath": [item.impath for item in items],
+            "index": torch.tensor(list(indices)),
+        }
+
+    def _read(self, index: int) -> Tensor:
+        import torch
+
+        image = open_image(self.items[index].impath)
+        if self.seed is None:
+            return self.transform(image)
+        digest = sha256(f"{self.seed} {index}".encode()).digest()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
+            return self.transform(image)
