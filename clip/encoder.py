@@ -1,0 +1,115 @@
+"""What the image and the text encoder share: the read-out, work in chunks, and read-only prompts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from coopkit.clip.kernels import additive_mask, frozen
+from coopkit.clip.transformer import LayerNorm, Transformer
+
+CHUNK_TOKENS = {"cpu": 1024}  # a chunk that stays in the processor's cache
+GPU_CHUNK_TOKENS = 16384
+ACTIVATION_BYTES = 2 << 30  # kept for the backward pass, per call; chunks past this are computed again instead
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What frozen CLIP computed for N inputs. Read-only prompts attend to it and never change it."""
+
+    features: Tensor  # [N, D], unit length
+    keys_values: list[Tensor]  # per layer, [tokens, 2W]
+    tokens: Tensor  # [N, S]: each input's rows of `keys_values`; -1 is padding
+
+    def reader(self, inputs: slice) -> tuple[Callable[[int], Tensor], Tensor]:
+        """For some of the inputs: each layer's keys and values [n, S, 2W], and which of them are real [n, 1, S]."""
+        tokens = self.tokens[inputs]
+        rows = tokens.clamp(min=0)
+        return lambda layer: F.embedding(rows, self.keys_values[layer]), (tokens >= 0)[:, None]
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """A prompts that give no features themselves, but that read-only prompts may attend to."""
+
+    prompts: Tensor  # [A, W]
+    seen_by_main: Tensor  # [K, A], boolean
+    seen_by_auxiliary: Tensor  # [A, A], boolean
+    reads_input: bool
+
+
+class Encoder(nn.Module):
+    def __init__(self, transformer: Transformer, norm: LayerNorm, projection: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.norm = norm
+        self.projection = frozen(projection)
+        self.dtype = dtype
+        self.width, self.feature_size = projection.shape
+        self.depth = len(transformer.blocks)
+
+    @property
+    def special_embedding(self) -> Tensor:
+        """The embedding of the token that CLIP reads its feature from, [W]."""
+        raise NotImplementedError
+
+    def enter(self, x: Tensor) -> Tensor:
+        """What happens to embeddings before the first layer."""
+        return x
+
+    def project(self, x: Tensor) -> Tensor:
+        """Final states [..., W] to features [..., D], not normalised."""
+        return self.norm(x) @ self.projection
+
+    def in_chunks(self, encode: Callable[[slice], Tensor], count: int, tokens_each: int) -> Tensor:
+        """`encode` over `count` inputs, a slice at a time, in bounded memory and with unchanged gradients."""
+        most = max(1, CHUNK_TOKENS.get(self.projection.device.type, GPU_CHUNK_TOKENS) // tokens_each)
+        size = -(-count // -(-count // most))  # even chunks
+        bytes_each = tokens_each * self.width * self.depth * (8 + 9 * self.dtype.itemsize)
+        parts = []
+        for start in range(0, count, size):
+            inputs = slice(start, min(start + size, count))
+            if torch.is_grad_enabled() and inputs.stop * bytes_each > ACTIVATION_BYTES:
+                parts.append(checkpoint(encode, inputs, use_reentrant=False, preserve_rng_state=False))
+            else:
+                parts.append(encode(inputs))
+        return torch.cat(parts)
+
+    def read(self, memory: Memory, prompts: Tensor, auxiliary: Auxiliary | None = None) -> Tensor:
+        """Features [N, K, D], not normalised, of K prompts [K, W] that read each input and that nothing reads."""
+        shared = None
+        if auxiliary and not auxiliary.reads_input:  # then they are the same for every input
+            shared = self._keys_values(auxiliary, None, auxiliary.seen_by_auxiliary[None])
+
+        def encode(inputs: slice) -> Tensor:
+            of_input, real = memory.reader(inputs)
+            keys_values, visible = of_input, real
+            if auxiliary:
+                extra = shared or self._keys_values(auxiliary, of_input, _beside(real, auxiliary.seen_by_auxiliary))
+                visible = _beside(real, auxiliary.seen_by_main)
+
+                def keys_values(layer: int) -> Tensor:
+                    return torch.cat([of_input(layer), extra[layer].expand(len(real), -1, -1)], dim=1)
+
+            x = self.enter(prompts).expand(len(real), -1, -1)
+            mask = additive_mask(visible, self.dtype)
+            return self.project(self.transformer(x, mask, memory=keys_values, read_only=True))
+
+        tokens_each = len(prompts) + (len(auxiliary.prompts) if auxiliary and auxiliary.reads_input else 0)
+        return self.in_chunks(encode, len(memory.tokens), tokens_each)
+
+    def _keys_values(
+        self, auxiliary: Auxiliary, memory: Callable[[int], Tensor] | None, visible: Tensor
+    ) -> list[Tensor]:
+        record: list[Tensor] = []
+        x = self.enter(auxiliary.prompts).expand(len(visible), -1, -1)
+        self.transformer(x, additive_mask(visible, self.dtype), memory=memory, record=record)
+        return record
+
+
+def _beside(real: Tensor, seen: Tensor) -> Tensor:
+    """One mask [N, K, S + A] from that of the input [N, 1, S] and that of the auxiliary prompts [K, A]."""
+    return torch.cat([real.expand(-1, len(seen), -1), seen.expand(len(real), -1, -1)], dim=-1)

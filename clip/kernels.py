@@ -1,0 +1,126 @@
+"""The two operations that take nearly all the time, each on the fastest kernel that the device has."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """softmax(q kᵀ + mask) v. `q` is [N, H, L, d] and already scaled; `k` and `v` are [N, H, S, d]."""
+    if q.device.type != "cpu":
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=1.0)
+    # At CLIP's lengths two plain products beat the CPU's fused kernel, above all in the backward pass.
+    scores = q @ k.mT
+    return (scores if mask is None else scores.add_(mask)).softmax(-1) @ v
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean [N, L, S] mask in the form that `attention` takes: [N, 1, L, S]."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf).unsqueeze(1)
+
+
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN on packed weights beats the default BLAS. It does with AVX-512, and does not with AVX2."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and dtype in (torch.float32, torch.bfloat16)
+
+
+class _Packed:
+    """A fixed weight, reordered once into oneDNN's layout."""
+
+    ROWS_HINT = 256
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), self.ROWS_HINT)
+        self.bias = bias
+
+    def __call__(self, x: Tensor, silu: bool = False) -> Tensor:
+        activation = "swish" if silu else "none"
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.weight, self.bias, activation, [], "")
+
+
+class _FixedWeights:
+    """A layer's weights in the form in which they are multiplied, for as long as they do not change."""
+
+    def __init__(self, layer: "Linear") -> None:
+        self.stamp = layer.stamp
+        self.source = (layer.weight.detach(), layer.weight_gain, layer.dtype)
+        self.bias = None if layer.bias is None else _scaled(layer.bias.detach(), layer.bias_gain, layer.dtype)
+
+    @cached_property
+    def plain(self) -> Tensor:
+        return _scaled(*self.source)
+
+    @cached_property
+    def forward(self) -> _Packed:
+        return _Packed(_scaled(*self.source), self.bias)
+
+    @cached_property
+    def backward(self) -> _Packed:
+        return _Packed(_scaled(*self.source).T, None)
+
+
+class _PackedProduct(torch.autograd.Function):
+    """A product with fixed weights: the gradient goes to the input alone, so no activation is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: _FixedWeights) -> Tensor:
+        ctx.weights = weights
+        return weights.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.weights.backward(grad), None
+
+
+def _scaled(tensor: Tensor, gain: float, dtype: torch.dtype) -> Tensor:
+    return (tensor if gain == 1 else tensor * gain).to(dtype)
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.float(), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """output_gain * (input_gain * x Wᵀ + b), multiplied in `dtype`.
+
+    The parameters stay as they were published, in fp32, so that a method can train a copy of the layer.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, input_gain: float = 1.0, output_gain: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.weight = frozen(weight)
+        self.bias = None if bias is None else frozen(bias)
+        self.dtype = dtype
+        self.weight_gain, self.bias_gain = input_gain * output_gain, output_gain
+        self._fixed: _FixedWeights | None = None
+
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        """Changes whenever a parameter is updated, loaded or moved."""
+        return tuple(n for p in (self.weight, self.bias) if p is not None for n in (p.data_ptr(), p._version))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_fixed": None}  # packed weights cannot be copied
+
+    def forward(self, x: Tensor, silu: bool = False) -> Tensor:
+        x = x.to(self.dtype)
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            bias = None if self.bias is None else _scaled(self.bias, self.bias_gain, self.dtype)
+            y = F.linear(x, _scaled(self.weight, self.weight_gain, self.dtype), bias)
+        else:
+            if self._fixed is None or self._fixed.stamp != self.stamp:
+                self._fixed = _FixedWeights(self)
+            if not has_onednn(x.device, self.dtype):
+                y = F.linear(x, self._fixed.plain, self._fixed.bias)
+            elif torch.is_grad_enabled() and x.requires_grad:
+                y = _PackedProduct.apply(x, self._fixed)
+            else:
+                return self._fixed.forward(x, silu)
+        return F.silu(y) if silu else y

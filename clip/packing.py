@@ -1,0 +1,91 @@
+"""Many short texts in a few rows, with no padding and no repeated beginnings.
+
+Text is causal, so texts that begin alike have the same states for as long as they agree. Each row is therefore a trie
+in depth-first order, in which a token attends to its ancestors. Rows have a bounded length, so the cost is linear
+in the number of texts, and they are independent, so they can be encoded in chunks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+Tokens = Sequence[int]  # token ids; ~m (a negative number) stands for learned context vector m
+
+
+@dataclass(frozen=True)
+class PackedText:
+    """C texts in R rows of L tokens."""
+
+    tokens: Tensor  # [R, L]
+    positions: Tensor  # [R, L]
+    subtree_ends: Tensor  # [R, L]: the tokens from j up to, and not with, subtree_ends[j] attend to token j
+    end_tokens: Tensor  # [R, Q]: where the texts of each row end
+    order: Tensor  # [C]: each text's place in the flattened `end_tokens`
+    paths: Tensor  # [C, longest]: each text's places in the flattened `tokens`; -1 is padding
+    shared: int  # so many tokens begin every text, and so every row
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def visible(self, rows: Tensor | slice) -> Tensor:
+        """Which token may attend to which, [rows, L, L]."""
+        index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        return (index <= index[:, None]) & (index[:, None] < self.subtree_ends[rows, None])
+
+
+def pack(texts: Sequence[Tokens], device: torch.device) -> PackedText:
+    ranked = sorted(range(len(texts)), key=lambda i: tuple(texts[i]))
+    lengths = [len(texts[i]) for i in ranked]
+    common = [0, *(_common_length(texts[a], texts[b]) for a, b in pairwise(ranked))]
+    shared = min(common[1:], default=lengths[0])
+    rows = _even_rows(lengths, common, shared)
+    row_length = max(lengths[row[0]] + sum(lengths[n] - common[n] for n in row[1:]) for row in rows)
+    per_row, longest = max(map(len, rows)), max(lengths)
+
+    tokens, positions, ends, end_tokens = ([[0] * size for _ in rows] for size in (*[row_length] * 3, per_row))
+    order = [0] * len(texts)
+    paths: list[list[int]] = [[]] * len(texts)
+    for r, row in enumerate(rows):
+        path: list[int] = []
+        used = 0
+        ends[r] = list(range(1, row_length + 1))  # padding attends to itself
+        for q, n in enumerate(row):
+            text = ranked[n]
+            del path[common[n] :]
+            for position in range(len(path), lengths[n]):
+                tokens[r][used], positions[r][used] = texts[text][position], position
+                path.append(used)
+                used += 1
+            for place in path:
+                ends[r][place] = used
+            end_tokens[r][q] = path[-1]
+            order[text] = r * per_row + q
+            paths[text] = [r * row_length + place for place in path] + [-1] * (longest - len(path))
+    tensors = [torch.tensor(t, device=device) for t in (tokens, positions, ends, end_tokens, order, paths)]
+    return PackedText(*tensors, shared=shared)
+
+
+def _common_length(a: Tokens, b: Tokens) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _even_rows(lengths: list[int], common: list[int], shared: int) -> list[range]:
+    """As few rows as the length limit allows, and then as short as that number of rows allows."""
+
+    def fill(limit: int) -> list[range]:
+        starts, used = [0], 0
+        for n, length in enumerate(lengths):
+            used += length - common[n]
+            if used > limit and n:
+                starts.append(n)
+                used = length
+        return [range(a, b) for a, b in pairwise([*starts, len(lengths)])]
+
+    # Each row repeats the shared beginning, which favours long rows; attention is quadratic, which favours short ones.
+    limit = max(min(max(96, 24 * shared), 256), *lengths)
+    count = len(fill(limit))
+    return fill(bisect_left(range(limit), True, lo=max(lengths), key=lambda shorter: len(fill(shorter)) <= count))

@@ -1,0 +1,80 @@
+"""CLIP's text encoder, on packed text."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from coopkit.clip.encoder import Encoder, Memory
+from coopkit.clip.kernels import additive_mask, frozen
+from coopkit.clip.packing import PackedText
+from coopkit.clip.transformer import LayerNorm, Transformer
+from coopkit.clip.weights import Weights
+
+
+class TextEncoder(Encoder):
+    def __init__(self, weights: Weights, end_token: int, dtype: torch.dtype) -> None:
+        tensors = weights.tensors
+        layers = Transformer.from_tensors(tensors.under("transformer"), weights.text_heads, weights.quick_gelu, dtype)
+        super().__init__(layers, LayerNorm(tensors.under("ln_final")), tensors["text_projection"], dtype)
+        self.token_embedding = frozen(tensors["token_embedding.weight"])
+        self.positions = frozen(tensors["positional_embedding"])
+        self.end_token = end_token
+        self.context_length = len(self.positions)
+
+    @property
+    def special_embedding(self) -> Tensor:
+        return self.token_embedding[self.end_token]
+
+    def forward(self, text: PackedText, context: Tensor | None = None, deep: Sequence[Tensor] = ()) -> Tensor:
+        """Features [..., C, D], not normalised.
+
+        context: the learned vectors [..., M, W] that the text refers to. Each leading index encodes all texts anew.
+        deep: prompts [K, W] that overwrite the K tokens after the start token, in the second, third, ... layer.
+        """
+        if any(len(prompts) >= text.shared for prompts in deep):
+            raise ValueError("Deep prompts can only overwrite tokens that all texts share.")
+        contexts = None if context is None else context.reshape(-1, *context.shape[-2:])
+        copies = 1 if contexts is None else len(contexts)
+        row_count, length = text.tokens.shape
+
+        def encode(part: slice) -> Tensor:
+            index = torch.arange(part.start, part.stop, device=text.tokens.device)
+            rows = index % row_count
+            x = self.embed(text, rows, contexts, index // row_count)
+            mask = additive_mask(text.visible(rows), self.dtype)
+            return self.transformer(x, mask, deep=deep, deep_at=1, rows=text.end_tokens[rows])
+
+        states = self.in_chunks(encode, copies * row_count, length).view(copies, -1, self.width)
+        features = self.project(states.index_select(1, text.order))
+        return features[0] if context is None else features.view(*context.shape[:-2], len(text), -1)
+
+    def embed(
+        self, text: PackedText, rows: Tensor | slice, contexts: Tensor | None = None, which: Tensor | None = None
+    ) -> Tensor:
+        """The first layer's input for some rows, [rows, L, W]. Row i takes its learned vectors from contexts[which[i]]."""
+        tokens = text.tokens[rows]
+        x = F.embedding(tokens.clamp(min=0), self.token_embedding)
+        if contexts is not None and which is not None:
+            slots = which[:, None] * contexts.shape[1] + (~tokens).clamp(min=0)
+            x = torch.where(tokens[..., None] < 0, F.embedding(slots, contexts.flatten(0, 1)), x)
+        return x + F.embedding(text.positions[rows], self.positions)
+
+    @torch.no_grad()
+    def remember(self, text: PackedText) -> Memory:
+        """A frozen pass, kept for read-only prompts."""
+        kept = [
+            self.projection.new_empty(*text.tokens.shape, 2 * self.width, dtype=self.dtype) for _ in range(self.depth)
+        ]
+
+        def encode(rows: slice) -> Tensor:
+            record: list[Tensor] = []
+            mask = additive_mask(text.visible(rows), self.dtype)
+            states = self.transformer(self.embed(text, rows), mask, record=record, rows=text.end_tokens[rows])
+            for whole, part in zip(kept, record, strict=True):
+                whole[rows] = part
+            return states
+
+        states = self.in_chunks(encode, *text.tokens.shape).flatten(0, 1)[text.order]
+        return Memory(F.normalize(self.project(states), dim=-1), [layer.flatten(0, 1) for layer in kept], text.paths)

@@ -1,0 +1,33 @@
+"""CLIP's byte-pair tokenizer."""
+
+import html
+from pathlib import Path
+
+import tokenizers
+
+from coopkit.utils.errors import ModelError
+
+
+class Tokenizer:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"Cannot read the tokenizer {file}: {error}. Download it again.") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a class name is text like any other
+        self.start, self.end = self._tokenizer.encode("").ids
+
+    def __call__(self, text: str) -> list[int]:
+        """Token ids, without the start and end tokens."""
+        return self._tokenizer.encode(_clean(text), add_special_tokens=False).ids
+
+
+def _clean(text: str) -> str:
+    """The repairs that CLIP's training text went through."""
+    if not (text.isascii() and text.isprintable()) or "&" in text:  # ftfy is slow, and changes nothing else
+        import ftfy
+
+        text = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return " ".join(text.split()).lower()

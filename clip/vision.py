@@ -1,0 +1,57 @@
+"""CLIP's vision transformer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from coopkit.clip.encoder import Encoder, Memory
+from coopkit.clip.kernels import Linear, frozen
+from coopkit.clip.transformer import LayerNorm, Transformer
+from coopkit.clip.weights import Weights
+
+
+class VisionTransformer(Encoder):
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        tensors = weights.tensors.under("visual")
+        layers = Transformer.from_tensors(tensors.under("transformer"), weights.vision_heads, weights.quick_gelu, dtype)
+        super().__init__(layers, LayerNorm(tensors.under("ln_post")), tensors["proj"], dtype)
+        self.patch_size = tensors["conv1.weight"].shape[-1]
+        self.patch_embedding = Linear(tensors["conv1.weight"].flatten(1), None, dtype)
+        self.class_embedding = frozen(tensors["class_embedding"])
+        self.positions = frozen(tensors["positional_embedding"])
+        self.ln_pre = LayerNorm(tensors.under("ln_pre"))
+        self.image_size = math.isqrt(len(self.positions) - 1) * self.patch_size
+
+    @property
+    def special_embedding(self) -> Tensor:
+        return self.class_embedding
+
+    def enter(self, x: Tensor) -> Tensor:
+        return self.ln_pre(x)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """Pixels [B, 3, size, size] to the first layer's input [B, L, W], which every pass over them can share."""
+        grid = (self.image_size // self.patch_size, self.patch_size)
+        patches = pixels.unflatten(3, grid).unflatten(2, grid).permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        x = torch.cat([self.class_embedding.expand(len(pixels), 1, -1), self.patch_embedding(patches).float()], dim=1)
+        return self.enter(x + self.positions)
+
+    def forward(self, tokens: Tensor, prompts: Sequence[Tensor] = (), record: list[Tensor] | None = None) -> Tensor:
+        """Features [B, D], not normalised. `prompts` holds a [K, W] tensor for each of the first layers."""
+        count, length, _ = tokens.shape
+        if prompts:
+            tokens = torch.cat([tokens, self.enter(prompts[0]).expand(count, -1, -1)], dim=1)
+        class_token = tokens.new_zeros(count, 1, dtype=torch.long)
+        states = self.transformer(tokens, deep=prompts[1:], deep_at=length, record=record, rows=class_token)
+        return self.project(states[:, 0])
+
+    @torch.no_grad()
+    def remember(self, tokens: Tensor) -> Memory:
+        """A frozen pass, kept for read-only prompts."""
+        record: list[Tensor] = []
+        features = F.normalize(self(tokens, record=record), dim=-1)
+        rows = torch.arange(tokens.shape[:2].numel(), device=tokens.device).view(tokens.shape[:2])
+        return Memory(features, [layer.flatten(0, 1) for layer in record], rows)
