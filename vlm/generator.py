@@ -1,0 +1,68 @@
+"""What the local and the server back end have in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from PIL import Image
+
+from coopkit.utils.images import open_image, to_rgb
+from coopkit.vlm.settings import GeneratorSettings
+
+if TYPE_CHECKING:
+    import torch
+
+ImageSource = str | PathLike[str] | Image.Image
+MAX_ASPECT = 20  # Qwen's processors refuse thin pictures
+
+
+@dataclass(frozen=True)
+class Question:
+    image: ImageSource
+    prompt: str
+    labels: Sequence[str]  # all different
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a generator found out. Each part is None unless the decoding needed it or it cost nothing."""
+
+    text: str | None = None  # the free answer
+    search: int | None = None  # the label that constrained search ends at
+    scores: list[float] | None = None  # each label's log-likelihood
+
+
+class Generator(Protocol):
+    """Results are yielded as they are ready, by their index in the request, so that none is lost to a later failure."""
+
+    def answer(self, questions: Sequence[Question], decoding: str) -> Iterator[dict[int, Reply]]: ...
+
+    def write(self, prompts: Sequence[str], max_tokens: int) -> Iterator[dict[int, str]]:
+        """Greedy replies to plain text."""
+
+
+def open_generator(
+    settings: GeneratorSettings,
+    device: "torch.device | str" = "cpu",
+    dtype: "torch.dtype | None" = None,
+    images: bool = True,
+) -> Generator:
+    """Connect to the server, or else load the model. With `images`, a model that takes none is refused."""
+    if settings.server:
+        from coopkit.vlm.server import ServerGenerator
+
+        return ServerGenerator(settings, images)
+    from coopkit.vlm.loading import load_model
+    from coopkit.vlm.local import LocalGenerator
+
+    return LocalGenerator(*load_model(settings.model, device, dtype, images), settings)
+
+
+def load_picture(source: ImageSource, max_size: int) -> Image.Image:
+    """The image as a generator gets it: upright, in RGB, and no larger than `max_size` pixels a side."""
+    image = to_rgb(source) if isinstance(source, Image.Image) else open_image(Path(source))
+    longest = min(max(image.size), max_size)
+    width, height = (max(round(side * longest / max(image.size)), -(-longest // MAX_ASPECT)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)

@@ -1,0 +1,27 @@
+"""The words that a generator is given."""
+
+from collections.abc import Sequence
+
+CANDIDATES = "{candidates}"
+PROMPT = "Classify the image as one of these: {candidates}.\nAnswer with the class name only."
+
+ANSWER_MARK = "Answer:"
+THINK_FIRST = f'\nBefore that, reason briefly about what you see. Then write "{ANSWER_MARK}" and the class name.'
+NAME_ALONE = "Now give the class name alone."
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+def spoken(name: str) -> str:
+    """A class name as the generator reads and writes it."""
+    return " ".join(name.replace("_", " ").split()) or name
+
+
+def question_text(template: str, labels: Sequence[str], probabilities: Sequence[float] | None = None) -> str:
+    if probabilities is not None:
+        labels = [f"{label} ({100 * p:.1f}%)" for label, p in zip(labels, probabilities, strict=True)]
+    return template.replace(CANDIDATES, ", ".join(labels))
+
+
+def after_thinking(reply: str) -> str:
+    """A reply without the thought that a reasoning model puts before it. An unfinished thought leaves nothing."""
+    return reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0].strip()

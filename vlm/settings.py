@@ -1,0 +1,105 @@
+"""What a user can set. The trainer offers each field in capitals, under TRAINER.G2D."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from coopkit.utils.errors import ConfigError, unknown_name
+from coopkit.vlm.prompts import CANDIDATES, PROMPT
+
+DEFAULT_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+KEY_VARIABLE = "COOPKIT_API_KEY"  # not OPENAI_API_KEY, which would hand that key to any server
+
+
+@dataclass(frozen=True)
+class GeneratorSettings:
+    """Which generative model answers, and where it runs."""
+
+    model: str = DEFAULT_MODEL  # a Hugging Face repository, a folder, or the name that the server knows
+    server: str = ""  # such as http://localhost:8000/v1; empty runs the model in this process
+    server_type: str = "auto"
+    concurrency: int = 8  # requests in flight
+    timeout: float = 120.0  # seconds for one request
+    retries: int = 3
+    batch_size: int = 8
+    max_image_size: int = 512  # longest side, in pixels
+    max_new_tokens: int = 32  # of a free answer
+    beams: int = 5
+    thinking: bool = False
+    thinking_tokens: int = 1024
+
+    def __post_init__(self) -> None:
+        self._one_of("server_type", "auto", "vllm", "sglang", "llamacpp", "plain")
+        self._at_least(1, "concurrency", "batch_size", "max_new_tokens", "beams", "thinking_tokens")
+        self._at_least(0, "retries")
+        self._at_least(32, "max_image_size")
+        if not self.timeout > 0:
+            raise ConfigError(f"TIMEOUT is {self.timeout}. Give a number of seconds above 0.")
+        if self.server:
+            _check_address(self.server)
+
+    def _one_of(self, field: str, *allowed: str) -> None:
+        if getattr(self, field) not in allowed:
+            raise unknown_name(field.upper(), getattr(self, field), allowed)
+
+    def _at_least(self, least: int, *fields: str) -> None:
+        for field in fields:
+            if not getattr(self, field) >= least:
+                raise ConfigError(f"{field.upper()} is {getattr(self, field)}. Make it {least} or more.")
+
+
+@dataclass(frozen=True)
+class VerifierSettings(GeneratorSettings):
+    """The method, with the defaults of the paper's section 3.5."""
+
+    mode: str = "g2d"  # or send every image one way: clip, verifier, generator
+    theta_high: float = 0.7  # a top probability from here up stays with the prior
+    theta_low: float = 0.0  # from here down it goes to the generator alone; 0 is off
+    k: int = 0  # candidates; 0 chooses by entropy
+    k_min: int = 3
+    k_max: int = 10
+    entropy_low: float = 0.5  # nats
+    entropy_high: float = 2.0
+    decoding: str = "cascade"
+    prior_weight: float = 1.0  # of the prior's log-probability, in the decoding `score`
+    probabilities: bool = True  # show them to the verifier
+    prompt: str = PROMPT
+    ask_all: bool = False  # also record the answers that routing does not need, for the analyses
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._one_of("mode", "g2d", "clip", "verifier", "generator")
+        self._one_of("decoding", "cascade", "trie", "score")
+        self._at_least(0, "k", "entropy_low", "prior_weight")
+        self._at_least(1, "k_min")
+        if not 0 <= self.theta_low <= self.theta_high <= 1:
+            raise ConfigError(
+                f"THETA_LOW is {self.theta_low} and THETA_HIGH is {self.theta_high}. "
+                "They are probabilities: choose 0 <= THETA_LOW <= THETA_HIGH <= 1."
+            )
+        if self.k_min > self.k_max:
+            raise ConfigError(f"K_MIN ({self.k_min}) is above K_MAX ({self.k_max}). Swap them.")
+        if not self.entropy_low < self.entropy_high:
+            raise ConfigError(f"ENTROPY_LOW ({self.entropy_low}) must be below ENTROPY_HIGH ({self.entropy_high}).")
+        if CANDIDATES not in self.prompt:
+            raise ConfigError(f"PROMPT does not say where the candidates go. Put {CANDIDATES} in it.")
+        if self.server and self.decoding == "score":
+            raise ConfigError(
+                "DECODING score needs each candidate's likelihood, which a chat server does not give. "
+                "Use DECODING cascade, or run the model locally."
+            )
+
+
+def _check_address(server: str) -> None:
+    """No message here repeats the address, as it may hold a secret."""
+    malformed = ConfigError("SERVER is not a web address. Write it like http://localhost:8000/v1.")
+    try:
+        url = urlsplit(server)
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise malformed
+    except ValueError:
+        raise malformed from None
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ConfigError(
+            f"SERVER holds a password or a query, which would be logged. Remove it, and put the key in {KEY_VARIABLE}."
+        )

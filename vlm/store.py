@@ -1,0 +1,97 @@
+"""Answers kept on disk as they come, so that no question is paid for twice."""
+
+import json
+import os
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from coopkit.utils.errors import DataError, RunError
+from coopkit.utils.images import to_rgb
+from coopkit.vlm.generator import ImageSource, Question, Reply
+from coopkit.vlm.settings import GeneratorSettings
+
+FORMAT = 1
+
+
+class AnswerStore:
+    """A JSON Lines file that only grows. Runs may share it, since a line's key covers all that shaped its reply.
+
+    `identity` describes the generator. A line that a crash cut short is passed over, and its question asked again.
+    """
+
+    def __init__(self, path: str | Path, identity: dict[str, Any]) -> None:
+        self.path, self.identity = Path(path).expanduser(), identity
+        self._replies: dict[str, dict[str, Reply]] = {}
+        try:
+            with self.path.open("rb") as lines:
+                for number, line in enumerate(lines):
+                    self._load(line, first=number == 0)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise DataError(f"Cannot read the stored answers {self.path}: {error.strerror}. Check the path.") from error
+
+    def key(self, question: Question) -> str:
+        parts = [FORMAT, self.identity, _digest(question.image), question.prompt, list(question.labels)]
+        return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+    def get(self, key: str, decoding: str) -> Reply | None:
+        """The reply made for this decoding, or else another's that holds what this one needs."""
+        replies = self._replies.get(key, {})
+        part = {"trie": "search", "score": "scores"}.get(decoding)
+        others = (reply for reply in replies.values() if part and getattr(reply, part) is not None)
+        return replies.get(decoding) or next(others, None)
+
+    def add(self, decoding: str, entries: list[tuple[str, Reply, dict[str, Any]]]) -> None:
+        """Append (key, reply, notes for a reader) in one write, which is on disk when this returns."""
+        head = {"format": FORMAT, "model": self.identity["model"], "decoding": decoding}
+        lines = [json.dumps(head | {"key": key, **notes, "reply": asdict(reply)}) for key, reply, notes in entries]
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                torn = file.read(1) not in (b"", b"\n")
+                file.write(("\n" * torn + "\n".join(lines) + "\n").encode())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(f"Cannot write {self.path}: {error.strerror}. Free some space and run again.") from error
+        for key, reply, _ in entries:
+            self._replies.setdefault(key, {})[decoding] = reply
+
+    def _load(self, line: bytes, first: bool) -> None:
+        if first and not b'{"format": '.startswith(line.rstrip()[:11]):
+            raise DataError(f"{self.path} is not a file of stored answers, and is left as it is. Choose another.")
+        try:
+            record = json.loads(line)
+            if record["format"] == FORMAT:
+                reply = Reply(**record["reply"])
+                self._replies.setdefault(record["key"], {}).setdefault(record["decoding"], reply)
+        except (ValueError, LookupError, TypeError):
+            pass
+
+
+def identity_of(settings: GeneratorSettings, precision: str) -> dict[str, Any]:
+    """All that can change a generator's reply, found without loading it."""
+    fields = ["model", "max_image_size", "max_new_tokens", "thinking", *["thinking_tokens"] * settings.thinking]
+    identity = {name: getattr(settings, name) for name in fields}
+    if settings.server:
+        return identity | {"server": settings.server, "server_type": settings.server_type}
+    folder = Path(settings.model).expanduser()
+    files = sorted(file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else []
+    stamps = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]  # weights saved anew
+    return identity | {"precision": precision, "beams": settings.beams, "files": stamps}
+
+
+def _digest(image: ImageSource) -> str:
+    if isinstance(image, Image.Image):
+        pixels = to_rgb(image)
+        return sha256(repr(pixels.size).encode() + pixels.tobytes()).hexdigest()
+    try:
+        return sha256(Path(image).read_bytes()).hexdigest()
+    except OSError as error:
+        raise DataError(f"Cannot read the image {image}: {error.strerror}. Check the path.") from error

@@ -1,0 +1,201 @@
+"""G2D: from any classifier's probabilities to a decision, with a generator's help where the classifier is unsure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+from tqdm.auto import tqdm
+
+from coopkit.vlm.generator import Generator, ImageSource, Question, Reply, open_generator
+from coopkit.vlm.matching import match
+from coopkit.vlm.prompts import question_text, spoken
+from coopkit.vlm.settings import VerifierSettings
+from coopkit.vlm.store import AnswerStore, identity_of
+
+if TYPE_CHECKING:
+    import torch
+
+ROUTES = ("clip", "verifier", "generator", "fallback")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The generator's reply to one question, in terms of classes."""
+
+    label: int | None  # None if a server named no candidate
+    stage: str  # what settled it: exact, fuzzy, trie, score or none
+    text: str | None  # the free answer
+    scores: dict[int, float] | None  # each candidate's log-likelihood
+    confidence: float | None = None  # from the decoding `score`
+
+
+@dataclass(frozen=True)
+class Decision:
+    label: int
+    confidence: float  # the prior's probability of the label; with `score`, its probability among the candidates
+    route: str  # one of ROUTES
+    candidates: list[int]  # the shortlist, best first; the first is the prior's own choice
+    verifier: Answer | None = None
+    generator: Answer | None = None
+
+
+def shortlist_size(probabilities: np.ndarray, settings: VerifierSettings) -> int:
+    """K, which grows with the entropy (equation 3)."""
+    p = probabilities[probabilities > 0].astype(np.float64)
+    span = (settings.entropy_low, settings.entropy_high)
+    k = np.interp(-(p * np.log(p)).sum(), span, (settings.k_min, settings.k_max))
+    return min(settings.k or math.floor(k + 0.5), len(probabilities))
+
+
+def route_of(top_probability: float, theta_high: float, theta_low: float = 0.0) -> str:
+    """Equation 5."""
+    if top_probability >= theta_high:
+        return "clip"
+    return "generator" if top_probability <= theta_low else "verifier"
+
+
+def posterior(scores: ArrayLike, probabilities: ArrayLike, prior_weight: float) -> np.ndarray:
+    """The candidates' probabilities under the decoding `score`."""
+    logits = np.asarray(scores) + prior_weight * np.log(np.asarray(probabilities, dtype=np.float64).clip(min=1e-45))
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+class Verifier:
+    """Revises predictions. The generator is loaded when the first image needs it, and stays for later calls.
+
+    With `answers`, replies are kept in that file and reused. `device` and `dtype` are for a local generator.
+    """
+
+    def __init__(
+        self,
+        settings: VerifierSettings,
+        answers: str | Path | None = None,
+        device: "torch.device | str" = "cpu",
+        dtype: "torch.dtype | None" = None,
+    ) -> None:
+        self.settings, self.device, self.dtype = settings, device, dtype
+        self.store = AnswerStore(answers, identity_of(settings, str(dtype or "torch.float32"))) if answers else None
+        self.asked = 0  # questions that reached the generator
+
+    @cached_property
+    def generator(self) -> Generator:
+        return open_generator(self.settings, self.device, self.dtype)
+
+    def decide(
+        self, images: Sequence[ImageSource], probabilities: ArrayLike, names: Sequence[str], progress: bool = False
+    ) -> list[Decision]:
+        """One decision for each image. `probabilities` is [images, classes], on the CPU."""
+        settings, priors = self.settings, np.asarray(probabilities)
+        if priors.shape != (len(images), len(names)) or not names or not np.isfinite(priors).all():
+            raise ValueError(f"Expected finite probabilities for {len(images)} images and {len(names)} classes.")
+        names = [spoken(name) for name in names]
+        shortlists = [_ranked(prior)[: shortlist_size(prior, settings)].tolist() for prior in priors]
+        routes = [
+            route_of(float(prior.max()), settings.theta_high, settings.theta_low)
+            if settings.mode == "g2d"
+            else settings.mode
+            for prior in priors
+        ]
+
+        def needing(route: str) -> list[int]:
+            return [row for row in range(len(images)) if settings.ask_all or routes[row] == route]
+
+        # The generator alone is told nothing of the prior, not even by the order of the names.
+        everything = list(dict.fromkeys(names))
+        open_prompt = question_text(settings.prompt, everything)
+        questions = {
+            "verifier": {
+                row: self._verify(images[row], priors[row], shortlists[row], names) for row in needing("verifier")
+            },
+            "generator": {row: Question(images[row], open_prompt, everything) for row in needing("generator")},
+        }
+        answers: list[dict[str, Answer]] = [{} for _ in images]
+        for route, asked in questions.items():
+            notes = [_notes(images[row], priors[row], shortlists[row], names, route) for row in asked]
+            replies = self._replies(list(asked.values()), notes, route if progress else None)
+            for (row, question), reply in zip(asked.items(), replies, strict=True):
+                classes = _distinct(shortlists[row] if route == "verifier" else _ranked(priors[row]).tolist(), names)
+                weight = settings.prior_weight if route == "verifier" else 0.0
+                answers[row][route] = self._interpret(reply, question.labels, classes, priors[row], weight)
+        return [_decision(*parts) for parts in zip(routes, priors, shortlists, answers, strict=True)]
+
+    def _verify(self, image: ImageSource, prior: np.ndarray, shortlist: list[int], names: list[str]) -> Question:
+        classes = _distinct(shortlist, names)
+        shown = prior[list(classes.values())].tolist() if self.settings.probabilities else None
+        return Question(image, question_text(self.settings.prompt, list(classes), shown), list(classes))
+
+    def _replies(self, questions: list[Question], notes: list[dict[str, Any]], title: str | None) -> list[Reply]:
+        store, decoding = self.store, self.settings.decoding
+        keys = [store.key(question) if store else str(index) for index, question in enumerate(questions)]
+        replies = {key: reply for key in keys if store and (reply := store.get(key, decoding))}
+        missing = list({key: index for index, key in enumerate(keys) if key not in replies}.values())
+        if missing:
+            batches = self.generator.answer([questions[index] for index in missing], decoding)
+            done = len(keys) - len(missing)
+            with tqdm(desc=title, total=len(keys), initial=done, unit="image", disable=None if title else True) as bar:
+                for batch in batches:
+                    entries = [(keys[missing[i]], reply, notes[missing[i]]) for i, reply in batch.items()]
+                    if store:
+                        store.add(decoding, entries)
+                    replies |= {key: reply for key, reply, _ in entries}
+                    self.asked += len(batch)
+                    bar.update(len(batch))
+        return [replies[key] for key in keys]
+
+    def _interpret(
+        self, reply: Reply, labels: Sequence[str], classes: dict[str, int], prior: np.ndarray, prior_weight: float
+    ) -> Answer:
+        """`labels` are in the order of the question, and `classes` in that of the prior."""
+        decoding, ids = self.settings.decoding, [classes[label] for label in labels]
+        # A score for each of a thousand classes, for each image, would dwarf the rest of a run.
+        scores = dict(zip(ids, reply.scores, strict=True)) if reply.scores and len(ids) <= 100 else None
+        if decoding == "score":
+            assert reply.scores is not None
+            shares = posterior(reply.scores, prior[ids], prior_weight)
+            return Answer(ids[shares.argmax()], "score", reply.text, scores, float(shares.max()))
+        if decoding == "cascade" and reply.text:
+            ranked = list(classes)
+            for stage in ("exact", "fuzzy"):
+                if (index := match(reply.text, ranked, fuzzy=stage == "fuzzy")) is not None:
+                    return Answer(classes[ranked[index]], stage, reply.text, scores)
+        if reply.search is None:
+            return Answer(None, "none", reply.text, scores)
+        return Answer(ids[reply.search], "trie", reply.text, scores)
+
+
+def _ranked(prior: np.ndarray) -> np.ndarray:
+    return np.argsort(-prior, kind="stable")
+
+
+def _distinct(ranked: list[int], names: list[str]) -> dict[str, int]:
+    """Name to class, best first. A name that repeats stands for the class that ranks higher."""
+    classes: dict[str, int] = {}
+    for index in ranked:
+        classes.setdefault(names[index], index)
+    return classes
+
+
+def _notes(image: ImageSource, prior: np.ndarray, shortlist: list[int], names: list[str], route: str) -> dict[str, Any]:
+    return {
+        "question": route,
+        "path": None if isinstance(image, Image.Image) else str(image),
+        "candidates": [names[index] for index in shortlist],
+        "probabilities": prior[shortlist].tolist(),
+    }
+
+
+def _decision(route: str, prior: np.ndarray, shortlist: list[int], answers: dict[str, Answer]) -> Decision:
+    label, confidence = shortlist[0], None
+    if answer := answers.get(route):
+        if answer.label is None:
+            route = "fallback"
+        else:
+            label, confidence = answer.label, answer.confidence
+    return Decision(label, float(prior[label]) if confidence is None else confidence, route, shortlist, **answers)
