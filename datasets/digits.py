@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from coopkit.datasets.base import SPLITS, DatasetBase
 from coopkit.datasets.build import DATASET_REGISTRY
-from coopkit.datasets.published import read_split_file
+from coopkit.datasets.lists import read_split_file
 from coopkit.utils.errors import RunError
 from coopkit.utils.files import cache_dir, write_json
 

@@ -1,0 +1,120 @@
+"""Fetching a dataset's missing files. Each appears under its name only once it is whole, and nothing is replaced."""
+
+import hashlib
+import shutil
+import tarfile
+import zipfile
+import zlib
+from gzip import BadGzipFile
+from pathlib import Path
+
+from coopkit.datasets.published import PublishedDataset
+from coopkit.datasets.sources import Archive, File, Manual
+from coopkit.utils.errors import DataError, RunError
+
+TIMEOUT = 60  # seconds without a byte
+RETRIES = 3
+
+
+def download(dataset: type[PublishedDataset], root: str | Path) -> None:
+    """Fetch all that can be fetched, then raise for the rest. Calling it again continues where it stopped."""
+    from filelock import FileLock, Timeout
+
+    folder = dataset.location(root)
+    problems = []
+    for source in dataset.sources:
+        missing = [name for name in source.names if not dataset.find(folder, name).exists()]
+        if not missing:
+            continue
+        wanted = f"{', '.join(missing)} in {folder}"
+        if isinstance(source, Manual):
+            problems.append(f"{wanted} cannot be downloaded. {source.steps}")
+            continue
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".download.lock", timeout=0):
+                _install(source, folder)
+        except DataError as error:
+            problems.append(f"Cannot get {wanted}: {error} Run the command again, or fetch {source.url} by hand.")
+        except Timeout as error:
+            raise RunError(f"Another download into {folder} is running. Wait for it.") from error
+        except OSError as error:
+            raise RunError(
+                f"Cannot write into {folder}: {error.strerror or error}. Free some space, or choose another --root."
+            ) from error
+    if problems:
+        raise DataError("\n".join(problems))
+
+
+def _install(source: File | Archive, folder: Path) -> None:
+    work = folder / f".download-{hashlib.sha256(source.url.encode()).hexdigest()[:12]}"
+    file = work / "file"
+    _fetch(source.url, file)
+    try:
+        if source.md5 and _md5(file) != source.md5:
+            raise DataError("the file has the wrong checksum.")
+        found = _unpack(source, file, work / "unpacked") if isinstance(source, Archive) else {source.name: file}
+    except DataError:
+        shutil.rmtree(work)  # or the next try would take the bad file for a finished one
+        raise
+    for name, path in found.items():
+        if not (folder / name).exists():
+            path.rename(folder / name)
+    shutil.rmtree(work)
+
+
+def _fetch(url: str, file: Path) -> None:
+    import gdown
+    from gdown.exceptions import DownloadError
+    from requests import RequestException
+
+    file.parent.mkdir(exist_ok=True)
+    for restarted in (False, True):
+        try:
+            gdown.download(url, str(file), resume=True, use_cookies=False, timeout=TIMEOUT, retries=RETRIES)
+            return
+        except (DownloadError, RequestException) as error:
+            if restarted or "byte range" not in str(error):
+                raise DataError(f"{' '.join(str(error).split())[:300].rstrip('.')}.") from error
+            for partial in file.parent.iterdir():  # this server cannot continue a file
+                partial.unlink()
+
+
+def _md5(file: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _unpack(source: Archive, file: Path, target: Path) -> dict[str, Path]:
+    """The unpacked path of each of the source's names."""
+    shutil.rmtree(target, ignore_errors=True)
+    _extract(file, target)
+    if source.inner:
+        _extract(_member(target, source.inner), target)
+    return {name: _member(target, source.member.format(name)) for name in source.names}
+
+
+def _member(target: Path, member: str) -> Path:
+    if not (target / member).exists():
+        raise DataError(f"the archive holds no {member}.")
+    return target / member
+
+
+def _extract(file: Path, target: Path) -> None:
+    """The content tells the format: ImageNetV2's .tar.gz is not compressed. Nothing lands outside `target`."""
+    from tqdm import tqdm
+
+    if not hasattr(tarfile, "data_filter"):
+        raise RunError("This Python cannot unpack archives safely. Use 3.10.12, 3.11.4 or a newer one.")
+    try:
+        if tarfile.is_tarfile(file):
+            with tarfile.open(file) as tar:
+                tar.extractall(target, tqdm(tar, "Unpacking", unit=" files"), filter="data")
+        else:
+            with zipfile.ZipFile(file) as archive:  # ZipFile drops a leading / and every .. from the names
+                archive.extractall(target, tqdm(archive.infolist(), "Unpacking", unit=" files"))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, BadGzipFile, EOFError) as error:
+        raise DataError(f"the archive is damaged or unsafe ({error}).") from error

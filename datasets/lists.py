@@ -1,0 +1,56 @@
+"""Readers for the lists that datasets come with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from coopkit.datasets.base import SPLITS
+from coopkit.datasets.datum import Datum
+from coopkit.utils.errors import DataError
+from coopkit.utils.files import read_json, read_text
+
+T = TypeVar("T")
+
+
+def read_split_file(file: Path, images: Path) -> dict[str, Any]:
+    """The arguments of DatasetBase, from a JSON object whose splits list [path under `images`, label, class name]."""
+    content = read_json(file, "split file")
+    if not isinstance(content, dict) or not all(isinstance(content.get(name), list) for name in SPLITS):
+        raise DataError(f"The split file {file} needs the lists train, val and test. Replace it.")
+
+    def datum(row: Any) -> Datum:
+        match row:
+            case [str(path), int(label), str(classname)]:
+                return Datum(f"{images}/{path}", label, 0, classname)
+        raise DataError(f"The split file {file} has {row!r:.100} in place of [path, label, class name]. Replace it.")
+
+    train, val, test = ([datum(row) for row in content[name]] for name in SPLITS)
+    return {"train_x": train, "val": val, "test": test}
+
+
+def read_lines(file: Path) -> list[str]:
+    """The lines that are not empty, without blanks around them."""
+    lines = [line for line in map(str.strip, read_text(file, "list").splitlines()) if line]
+    if not lines:
+        raise DataError(f"The list {file} is empty. Replace it.")
+    return lines
+
+
+def read_pairs(file: Path) -> dict[str, str]:
+    """Lines of `<key> <value, which may hold blanks>`, in their order."""
+    pairs: dict[str, str] = {}
+    for line in read_lines(file):
+        key, *value = line.split(maxsplit=1)
+        if not value:
+            raise DataError(f"The list {file} has the line {line!r:.100} in place of two fields. Replace it.")
+        if key in pairs:
+            raise DataError(f"The list {file} has two lines for {key!r:.100}. Replace it.")
+        pairs[key] = value[0]
+    return pairs
+
+
+def look_up(table: Mapping[str, T], key: str, file: Path) -> T:
+    """The entry of one list, read from `file`, that another list refers to."""
+    if key not in table:
+        raise DataError(f"The list {file} has no entry for {key!r:.100}. The dataset's lists disagree: replace them.")
+    return table[key]

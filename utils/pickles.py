@@ -1,0 +1,42 @@
+"""Reading other programs' pickles as plain data, without importing or calling anything that they name."""
+
+import pickle
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from coopkit.utils.errors import DataError
+
+MAX_BYTES = 256 * 2**20
+
+
+class Record:
+    """Stands in for an object of a foreign class, and only holds its pickled state."""
+
+    __slots__ = ("state",)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: BinaryIO, classes: Collection[str]) -> None:
+        super().__init__(file)
+        self.classes = classes
+
+    def find_class(self, module: str, name: str) -> type[Record]:
+        if f"{module}.{name}" not in self.classes:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not plain data")
+        return Record
+
+
+def read_pickle(path: str | Path, classes: Collection[str] = (), what: str = "pickle") -> Any:
+    """Containers, numbers and text. Objects of `classes` ("module.Name") become Records; any other name is refused."""
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise pickle.UnpicklingError(f"it is larger than {MAX_BYTES // 2**20} MiB")
+        with Path(path).open("rb") as file:
+            return _Unpickler(file, classes).load()
+    except Exception as error:  # pickle documents no full list of what a damaged file raises
+        cause = str(getattr(error, "strerror", None) or error)[:200] or type(error).__name__
+        raise DataError(f"Cannot read the {what} {path}: {cause}. Replace or remove it.") from error
