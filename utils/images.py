@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -90,6 +91,7 @@ def open_image(path: str | Path) -> Image.Image:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            warnings.filterwarnings("ignore", ".*EXIF")
             with Image.open(path) as image:
                 if image.format not in FORMATS:
                     raise DataError(unknown)
@@ -112,12 +114,20 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """A copy as a viewer shows it: turned by its EXIF tag, 8 bits deep, and with transparent parts on white."""
     if 0 in image.size:
         raise DataError("The image has no pixels. Replace or remove it.")
-    image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         return _flatten(image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image = image.copy()
+    with suppress(Exception):  # damaged EXIF data is common, and the picture under it is whole
+        ImageOps.exif_transpose(image, in_place=True)
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}  # never turned twice
+    return image
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -49,8 +49,14 @@ def test_rotation_is_applied_once_whatever_the_suffix(tmp_path, kind):
     exif[0x0112] = 6  # shown turned clockwise, so the left half is on top
     image.save(tmp_path / "a.jpg", kind, exif=exif.tobytes())
     opened = open_image(tmp_path / "a.jpg")
-    assert opened.size == (32, 64)
+    assert opened.size == to_rgb(opened).size == (32, 64)
     assert opened.getpixel((16, 8)) == pytest.approx(RED, abs=12)
+
+
+@pytest.mark.parametrize("file", ["a.jpg", "a.png", "a.webp"])
+def test_damaged_exif_does_not_lose_the_picture(tmp_path, file):
+    flat("RGB", RED).save(tmp_path / file, exif=b"Exif\0\0not a TIFF header")
+    assert open_image(tmp_path / file).getpixel((5, 5)) == pytest.approx(RED, abs=4)
 
 
 @pytest.mark.parametrize(("ink", "paper"), [(BLACK, WHITE), (WHITE, BLACK)])
