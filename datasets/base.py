@@ -40,6 +40,8 @@ class DatasetBase:
         test: Items = None,
         classnames: Sequence[str] | None = None,
     ) -> None:
+        if val == test:  # datasets written for CoOp often pass their test set twice
+            val = None
         self._whole = {"train": train_x, "val": val, "test": test}
         if classnames is None:
             classnames = self._names_of(chain.from_iterable(map(self._read, SPLITS)))

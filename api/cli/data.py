@@ -107,7 +107,7 @@ def _check(cls: "type[DatasetBase]", root: str, decode: bool) -> bool:
     except CoopkitError as error:
         problems.append(str(error))
     else:
-        found.append(_count(dataset.num_classes, "classes", published and published.class_count))
+        found.append(_count(dataset.num_classes, "classes", published.class_count if published else None))
         sizes = published.sizes if published else (len(dataset.train_x), len(dataset.val), len(dataset.test))
         for split, size in zip(SPLITS, sizes, strict=True):
             if not size:

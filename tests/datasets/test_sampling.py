@@ -64,6 +64,12 @@ def test_unknown_or_empty_subset():
         dataset.select(classes="new")
 
 
+def test_the_test_set_is_never_the_validation_set():
+    dataset = DatasetBase(train_x=items("t", [0, 1]), val=items("e", [0, 1]), test=items("e", [0, 1]))
+    with pytest.raises(DataError, match="has no val images"):
+        dataset.split("val")
+
+
 def test_dassl_style_plugin_is_narrowed_exactly_once(monkeypatch):
     DATASET_REGISTRY.names()
     monkeypatch.setattr(DATASET_REGISTRY, "_classes", dict(DATASET_REGISTRY._classes))
