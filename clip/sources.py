@@ -22,10 +22,14 @@ class Files:
     tokenizer: Path
 
 
+def is_local(name: str) -> bool:
+    return name not in BACKBONES and Path(name).expanduser().exists()
+
+
 def find_files(name: str) -> Files:
     """`name` is one of `BACKBONES`, a local file or folder, or a repository id."""
-    path = Path(name).expanduser()
-    if name not in BACKBONES and path.exists():
+    if is_local(name):
+        path = Path(name).expanduser()
         folder = path if path.is_dir() else path.parent
         files = Files(folder / WEIGHTS if path.is_dir() else path, folder / CONFIG, folder / TOKENIZER)
         if missing := [file.name for file in vars(files).values() if not file.is_file()]:

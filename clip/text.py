@@ -53,7 +53,7 @@ class TextEncoder(Encoder):
     def embed(
         self, text: PackedText, rows: Tensor | slice, contexts: Tensor | None = None, which: Tensor | None = None
     ) -> Tensor:
-        """The first layer's input for some rows, [rows, L, W]. Row i takes its learned vectors from contexts[which[i]]."""
+        """The first layer's input, [rows, L, W]. Row i takes its learned vectors from contexts[which[i]]."""
         tokens = text.tokens[rows]
         x = F.embedding(tokens.clamp(min=0), self.token_embedding)
         if contexts is not None and which is not None:

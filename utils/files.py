@@ -35,8 +35,8 @@ def read_json(path: str | Path, what: str = "file") -> Any:
 
 
 @contextmanager
-def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` only once it is whole and on disk."""
+def atomic_write(path: str | Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only once it is whole and, if `durable`, on disk."""
     path = Path(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -44,8 +44,9 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
         try:
             with partial.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,0 +1,38 @@
+"""The `coopkit` command. Each subcommand is a module with a `main(argv)`, imported only when it is called."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from coopkit.utils.errors import CoopkitError
+
+COMMANDS = {
+    "train": "train or evaluate one model, with CoOp's flags",
+    "data": "list, download or check datasets",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="coopkit",
+        description="Teach CLIP new classes from a few images, or from none.",
+        epilog="commands:\n" + "\n".join(f"  {name:10} {summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below; each has a --help")
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = parser.parse_args(arguments[:1]).command
+
+    from coopkit.utils.logs import Console, logging_to
+
+    try:
+        with logging_to(Console(logging.INFO)):
+            return importlib.import_module(f"coopkit.cli.{command}").main(arguments[1:])
+    except CoopkitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped. The same command continues from what was saved.", file=sys.stderr)
+        return 130

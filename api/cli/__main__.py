@@ -1,0 +1,5 @@
+import sys
+
+from coopkit.cli import main
+
+sys.exit(main())

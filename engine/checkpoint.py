@@ -1,0 +1,131 @@
+"""Checkpoints: the learned tensors, and what is needed to use them. docs/outputs.md describes the format."""
+
+import io
+from dataclasses import dataclass, fields
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coopkit.engine.config import Settings
+from coopkit.engine.method import Method
+from coopkit.utils.errors import ModelError
+from coopkit.utils.files import atomic_write, read_text
+
+FORMAT = 1
+POINTER = "checkpoint"  # beside the checkpoints, once training has finished: the name of the final model's file
+BEST = "model-best.pth.tar"
+
+
+def file_name(epoch: int) -> str:
+    return f"model.pth.tar-{epoch}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state_dict: dict[str, Tensor]
+    epoch: int
+    settings: Settings
+    backbone: str  # its fingerprint
+    classnames: list[str]
+    template: str
+    descriptions: list[list[str]]
+    val_result: float | None = None
+
+    @classmethod
+    def of(cls, method: Method, settings: Settings, epoch: int, val_result: float | None = None) -> "Checkpoint":
+        state = {name: tensor.to("cpu", copy=True) for name, tensor in method.state_dict().items()}
+        classes = method.classes
+        descriptions = [list(texts) for texts in classes.descriptions]
+        words = (list(classes.names), classes.template, descriptions)
+        return cls(state, epoch, settings, method.clip.fingerprint, *words, val_result)
+
+    def save(self, path: Path) -> None:
+        save_tensors(path, vars(self))
+
+    def digest(self) -> str:
+        digest = sha256()
+        for name, tensor in sorted(self.state_dict.items()):
+            digest.update(name.encode() + tensor.numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def load_into(self, method: Method, source: str | Path) -> None:
+        """Load every tensor, or refuse with the reason."""
+        trainer = self.settings["TRAINER.NAME"]
+        if trainer != type(method).__name__:
+            raise ModelError(
+                f"{source} holds a {trainer} model, not a {type(method).__name__}. Pass --trainer {trainer}."
+            )
+        if self.backbone != method.clip.fingerprint:
+            raise ModelError(
+                f"{source} was trained on other CLIP weights ({self.settings['MODEL.BACKBONE.NAME']}). "
+                "Give those as MODEL.BACKBONE.NAME."
+            )
+        if method.class_specific and self.classnames != list(method.classes.names):
+            raise ModelError(
+                f"{source} learned parameters for each of its training classes, so it cannot score others. "
+                "Evaluate it on the classes that it was trained on."
+            )
+        wanted, found = (
+            {n: list(t.shape) for n, t in state.items()} for state in (method.state_dict(), self.state_dict)
+        )
+        if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+            raise ModelError(
+                f"{source} does not fit these settings: its tensor {wrong[0]} is {found.get(wrong[0], 'missing')}, "
+                f"and should be {wanted.get(wrong[0], 'absent')}. Use the TRAINER keys that it was trained with."
+            )
+        method.load_state_dict(self.state_dict)
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as an internal error
+    torch.save({"format": FORMAT, **content}, buffer)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive or pickle fails in many ways
+        raise ModelError(
+            f"Cannot load {path}: it is cut short, damaged or not a coopkit file ({type(error).__name__}). "
+            "Restore it from a copy, or remove it and train again."
+        ) from error
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ModelError(f"{path} is not a coopkit checkpoint. Give the output folder of a training run.")
+    if (version := content.pop("format")) > FORMAT:
+        raise ModelError(f"{path} has format {version}, and this coopkit reads up to {FORMAT}. Upgrade coopkit.")
+    return content
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    content = load_tensors(path)
+    if content.keys() != {f.name for f in fields(Checkpoint)}:
+        raise ModelError(f"{path} is not a model checkpoint. Give the output folder of a training run.")
+    return Checkpoint(**content)
+
+
+def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
+    """In a run's folder, the checkpoint of `epoch`, or else the final model. A checkpoint file stands for itself."""
+    folder = Path(model_dir).expanduser()
+    if folder.is_file():
+        return folder
+    if not folder.is_dir():
+        raise ModelError(f"The model folder {folder} does not exist. Give the --output-dir of a training run.")
+    wanted = file_name(epoch) if epoch else POINTER
+    found = [*folder.glob(wanted), *folder.glob(f"*/{wanted}")]
+    if len(found) == 1:
+        path = found[0] if epoch else found[0].with_name(Path(read_text(found[0]).strip()).name)
+        if not path.is_file():
+            raise ModelError(f"The final model {path} is missing. Restore it, or train again.")
+        return path
+    saved = sorted(str(path.relative_to(folder)) for path in folder.glob("*/model*.pth.tar*"))
+    if not saved:
+        raise ModelError(f"{folder} holds no checkpoint. Give the --output-dir of a training run, and let that finish.")
+    missing = f"no checkpoint of epoch {epoch}" if epoch else "no one final model"
+    raise ModelError(
+        f"{folder} has {missing}. Let its training finish, or choose with --load-epoch: {', '.join(saved)}."
+    )

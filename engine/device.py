@@ -1,0 +1,62 @@
+"""Where and in which precision a run computes."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+
+from coopkit.utils.errors import ConfigError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_BATCH = 8  # images per pass in evaluation: larger batches fall out of a processor's cache and gain nothing
+
+
+def pick_device(use_accelerator: bool = True) -> torch.device:
+    if use_accelerator and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if use_accelerator and torch.backends.mps.is_available() else "cpu")
+
+
+def pick_precision(precision: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware multiplies it natively. Emulated, it is several times slower than fp32."""
+    if precision != "auto":
+        if precision not in DTYPES:
+            raise ConfigError(f"Unknown precision {precision!r}. Choose from: auto, {', '.join(DTYPES)}.")
+        return precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "bf16" if device.type == "cpu" and native else "fp32"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+    if device.type == "mps":
+        return f"{name} (MPS)"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def loader_workers(wanted: int, device: torch.device) -> int:
+    """On a CPU the encoder keeps every core busy, and takes about 16 times as long as decoding."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(wanted, cores // 16 if device.type == "cpu" else cores)
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(sha256(repr(parts).encode()).digest()[:7], "little")
+
+
+@contextmanager
+def seeded(*parts: object) -> Iterator[None]:
+    """Inside, torch's CPU generator depends on `parts` alone, so a resumed run has no random state to restore."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(*parts))
+        yield

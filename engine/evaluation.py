@@ -1,0 +1,86 @@
+"""Running a method over images."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from coopkit.clip import Images
+from coopkit.datasets import Datum
+from coopkit.engine import training
+from coopkit.engine.feature_cache import FeatureCache
+from coopkit.engine.loading import Loader
+from coopkit.engine.method import Decision, Method
+from coopkit.utils.errors import RunError
+from coopkit.utils.files import read_json, write_json
+from coopkit.utils.logs import progress_bar
+
+
+def evenly_spaced(items: Sequence[Datum], count: int) -> Sequence[Datum]:
+    """`count` of the items (0: all), the same for every seed and method."""
+    return [items[n * len(items) // count] for n in range(count)] if 0 < count < len(items) else items
+
+
+class Scorer:
+    """Class probabilities under a method's present parameters. Its class features are computed once."""
+
+    def __init__(self, method: Method, cache_megabytes: int = 0) -> None:
+        self.method = method.eval()
+        with torch.no_grad():
+            self.class_features = method.class_features()
+        worthwhile = cache_megabytes and method.clip.device.type != "cuda"  # a GPU encodes faster than we can hash
+        self.cache = FeatureCache(method.clip, cache_megabytes) if worthwhile else None
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """[B, C], on the CPU."""
+        logits = self.method.model_inference(Images(self.method.clip, pixels, self.cache), self.class_features)
+        probabilities = logits.softmax(-1).cpu()
+        if not probabilities.isfinite().all():
+            raise RunError("The model's scores are not finite. Set PRECISION fp32, or check the checkpoint.")
+        return probabilities
+
+    def stream(self, items: Sequence[Datum], loader: Loader) -> Iterator[tuple[Datum, Tensor]]:
+        try:
+            for batch in loader(items):
+                yield from zip((items[n] for n in batch["index"].tolist()), self(batch["img"]), strict=True)
+        finally:
+            if self.cache:
+                self.cache.prune()
+
+
+@dataclass
+class Evaluation:
+    decisions: list[Decision] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+def evaluate(
+    method: Method,
+    items: Sequence[Datum],
+    loader: Loader,
+    folder: Path,
+    cache_megabytes: int,
+    state: Path | None = None,
+) -> Evaluation:
+    """A decision for each item. With `state`, a stopped evaluation continues from that file."""
+    done = Evaluation()
+    if state and state.is_file():
+        stored = read_json(state)
+        done = Evaluation([Decision(**decision) for decision in stored["decisions"]], stored["seconds"])
+    saved = time.monotonic()
+    started = saved - done.seconds
+    scored = Scorer(method, cache_megabytes).stream(items[len(done.decisions) :], loader)
+    with progress_bar("evaluating", len(items), len(done.decisions), "image") as bar:
+        for decision in method.decide(scored, folder):
+            done.decisions.append(decision)
+            done.seconds = time.monotonic() - started
+            bar.update()
+            whole_batches = len(done.decisions) % loader.test_batch == 0  # so that the rest is batched as before
+            if state and whole_batches and time.monotonic() - saved > training.SAVE_EVERY:
+                write_json(state, {"seconds": done.seconds, "decisions": list(map(vars, done.decisions))})
+                saved = time.monotonic()
+    return done

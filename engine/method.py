@@ -1,0 +1,117 @@
+"""What a method tells the engine: its parameters, its logits and its loss."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from coopkit.clip import CLIP, Images
+from coopkit.datasets import Datum
+from coopkit.engine.classes import Classes
+from coopkit.engine.options import from_section, to_section
+from coopkit.utils.registry import Registry
+
+
+@dataclass(frozen=True)
+class Decision:
+    label: int
+    confidence: float
+    details: dict[str, Any] = field(default_factory=dict)  # further fields of its line in predictions.jsonl
+
+
+class Method(nn.Module):
+    """An instance serves one list of classes. Its `state_dict` holds what it learns, and so carries over to others.
+
+    Parameters are made on the CPU, so that a seed means the same on every device. Fixed tensors are plain attributes.
+    """
+
+    @dataclass(frozen=True)
+    class Config:
+        """Each field becomes a key, TRAINER.<section>.<FIELD>."""
+
+    section: ClassVar[str] = "METHOD"  # by default the class name in upper case
+    checkpoint_name: ClassVar[str] = "prompt_learner"  # the checkpoints' folder
+    trainable: ClassVar[bool] = True
+    uses_descriptions: ClassVar[bool] = False
+    class_specific: bool = False  # whether what it learns belongs to its training classes alone
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.section = vars(cls).get("section", cls.__name__.upper())
+
+    def __init__(self, clip: CLIP, classes: Classes, options: Any = None) -> None:
+        super().__init__()
+        self.clip = clip
+        self.classes = classes
+        self.options: Any = options or self.Config()
+        self.build_model()
+        self.to(clip.device)
+
+    @classmethod
+    def extend_cfg(cls, cfg: CfgNode) -> None:
+        cfg.TRAINER[cls.section] = to_section(cls.Config)
+        if cls.trainable:
+            cfg.TRAINER[cls.section].PREC = "fp16"  # CoOp's key; only its fp32 differs from PRECISION auto
+
+    @classmethod
+    def options_from(cls, cfg: CfgNode) -> Any:
+        return from_section(cls.Config, cfg.TRAINER[cls.section], f"TRAINER.{cls.section}")
+
+    # The model
+
+    def build_model(self) -> None:
+        """Make the parameters, and whatever stays fixed for these classes."""
+
+    def class_features(self) -> Tensor:
+        """All that the logits need and that no image affects: once per training step, and once per evaluation."""
+        raise NotImplementedError
+
+    def image_features(self, images: Images) -> Tensor:
+        return images.features
+
+    def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
+        """Logits, [B, C]."""
+        return self.clip.logit_scale * self.image_features(images) @ class_features.T
+
+    # Training
+
+    def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits, and the loss as named terms with their weights applied."""
+        logits = self.model_inference(images, self.class_features())
+        return logits, {"ce": F.cross_entropy(logits, labels)}
+
+    def total_loss(self, terms: dict[str, Tensor]) -> Tensor:
+        return torch.stack(list(terms.values())).sum()
+
+    def backward(self, terms: dict[str, Tensor]) -> None:
+        """Fill the parameters' gradients. Under fp16 all terms come multiplied by the loss scale."""
+        self.total_loss(terms).backward()
+
+    def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
+        """One epoch's batches, as indices. Every epoch has equally many. torch's generator is seeded for the epoch."""
+        order = torch.randperm(len(labels)).tolist()
+        return [order[n * batch_size : (n + 1) * batch_size] for n in range(max(1, len(order) // batch_size))]
+
+    def epoch_weights(self, epochs: int) -> Tensor | None:
+        """Each epoch's share [epochs] in the final parameters, or None for the last epoch's alone."""
+        return None
+
+    # Evaluation
+
+    def decide(self, scored: Iterable[tuple[Datum, Tensor]], folder: Path) -> Iterator[Decision]:
+        """A decision for each image and its probabilities [C], in order. `folder` is the run's, for costly answers."""
+        for _, probabilities in scored:
+            label = int(probabilities.argmax())
+            yield Decision(label, float(probabilities[label]))
+
+    def summarize(self, items: Sequence[Datum], decisions: Sequence[Decision]) -> dict[str, Any]:
+        """Further entries of results.json."""
+        return {}
+
+
+TRAINER_REGISTRY: Registry[Method] = Registry("trainer", "coopkit.trainers")

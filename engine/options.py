@@ -1,0 +1,44 @@
+"""A method's or a dataset's own keys: a dataclass on its side, a section of the config on the user's."""
+
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from yacs.config import CfgNode
+
+from coopkit.utils.errors import ConfigError, unknown_name
+
+T = TypeVar("T")
+
+
+def option(default: T, *, minimum: float | None = None, affects_results: bool = True) -> T:
+    """A field with a lower bound, or one that may differ when a run is continued (a timeout, say)."""
+    return field(default=default, metadata={"minimum": minimum, "affects_results": affects_results})
+
+
+def to_section(options: type) -> CfgNode:
+    defaults = options()
+    return CfgNode({f.name.upper(): getattr(defaults, f.name) for f in fields(options)})
+
+
+def from_section(options: type[T], section: Mapping[str, Any], prefix: str) -> T:
+    hints = get_type_hints(options)
+    values = {}
+    for f in fields(options):  # type: ignore[arg-type]
+        key, value, hint = f"{prefix}.{f.name.upper()}", section[f.name.upper()], hints[f.name]
+        admitted = get_args(hint) or (hint,)
+        if get_origin(hint) is Literal:
+            if value not in admitted:
+                raise unknown_name(key, str(value), map(str, admitted))
+        elif set(admitted) <= {int, float, type(None)}:
+            if not isinstance(value, (*admitted, int)):
+                raise ConfigError(f"{key} takes a {'number' if float in admitted else 'whole number'}, not {value!r}.")
+            least = f.metadata.get("minimum")
+            if value is not None and least is not None and value < least:
+                raise ConfigError(f"{key} is {value}, but must be at least {least}.")
+        values[f.name] = value
+    return options(**values)
+
+
+def keys_without_effect(options: type, prefix: str) -> set[str]:
+    return {f"{prefix}.{f.name.upper()}" for f in fields(options) if not f.metadata.get("affects_results", True)}

@@ -1,0 +1,126 @@
+"""Putting a run's config together from defaults, recipe, saved model, files and overrides."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from coopkit.clip.sources import is_local
+from coopkit.configs import CONFIG_DIR
+from coopkit.datasets import DatasetBase, dataset_class
+from coopkit.engine.checkpoint import find_checkpoint, read_checkpoint
+from coopkit.engine.config import Settings, flatten, merge, read_settings
+from coopkit.engine.defaults import DEFAULTS, check_values, get_cfg_default
+from coopkit.engine.method import TRAINER_REGISTRY, Method
+from coopkit.engine.options import to_section
+from coopkit.utils.errors import ConfigError, unknown_name
+
+DEFAULT_RECIPE = "base2new"
+RECIPES = CONFIG_DIR / "trainers"
+
+
+def setup_cfg(
+    overrides: Mapping[str, Any],
+    *,
+    config_file: str | Path | None = None,
+    dataset_config_file: str | Path | None = None,
+    recipe: str = DEFAULT_RECIPE,
+) -> CfgNode:
+    """A frozen, checked config. `overrides` maps dotted keys to values.
+
+    Later wins: defaults, the dataset file, `config_file` (or else the trainer's `recipe`), what the model in the
+    MODEL_DIR of `overrides` brings along, `overrides`.
+    """
+    files: Settings = {}
+    for file in filter(None, (dataset_config_file, config_file)):
+        files |= read_settings(file)
+    saved = _saved_settings(overrides)
+    given = files | dict(overrides)
+    trainer = given.get("TRAINER.NAME") or saved.get("TRAINER.NAME")
+    if not trainer:
+        raise ConfigError(f"No trainer is named. Pass --trainer with one of: {', '.join(TRAINER_REGISTRY.names())}.")
+    method = TRAINER_REGISTRY.get(str(trainer))
+    dataset = dataset_class(str(given.get("DATASET.NAME", DEFAULTS["DATASET"]["NAME"])))
+
+    cfg = get_cfg_default()
+    method.extend_cfg(cfg)
+    if hasattr(dataset, "Config"):
+        cfg.DATASET[dataset.__name__.upper()] = to_section(dataset.Config)
+    if not config_file:
+        merge(cfg, read_settings(recipe_file(method, recipe, dataset)))
+    merge(cfg, _without_other_trainers(files, method))
+    merge(cfg, _inherited(saved, method, dataset))
+    merge(cfg, dict(overrides))
+
+    cfg.TRAINER.NAME, cfg.DATASET.NAME = method.__name__, dataset.__name__
+    _make_paths_absolute(cfg)
+    check_values(cfg)
+    method.options_from(cfg)
+    _check_mode(cfg, method)
+    cfg.freeze()
+    return cfg
+
+
+def recipe_file(method: type[Method], recipe: str, dataset: type[DatasetBase]) -> Path:
+    """configs/trainers/<Trainer>/<recipe>.yaml, or <recipe>.<dataset>.yaml where the paper makes an exception.
+
+    A method without recipes of its own has those of its parent class, and in the end default.yaml.
+    """
+    folder = next((RECIPES / cls.__name__ for cls in method.__mro__ if (RECIPES / cls.__name__).is_dir()), None)
+    if folder is None:
+        return RECIPES / "default.yaml"
+    for file in (f"{recipe}.{dataset.config_name}.yaml", f"{recipe}.yaml", "default.yaml"):
+        if (folder / file).is_file():
+            return folder / file
+    raise unknown_name(f"{method.__name__} recipe", recipe, {file.name.split(".")[0] for file in folder.glob("*.yaml")})
+
+
+def _saved_settings(overrides: Mapping[str, Any]) -> Settings:
+    if not overrides.get("MODEL_DIR"):
+        return {}
+    cfg = get_cfg_default()
+    merge(cfg, {key: overrides[key] for key in ("MODEL_DIR", "LOAD_EPOCH") if key in overrides})
+    return read_checkpoint(find_checkpoint(cfg.MODEL_DIR, cfg.LOAD_EPOCH)).settings
+
+
+def _inherited(saved: Settings, method: type[Method], dataset: type[DatasetBase]) -> Settings:
+    """The settings without which a saved model would compute something else."""
+    if saved.get("TRAINER.NAME") != method.__name__:
+        return {}  # loading it will say whose model this is
+    prefixes: tuple[str, ...] = ("TRAINER.", "MODEL.BACKBONE.", "INPUT.")
+    if saved["DATASET.NAME"] == dataset.__name__:
+        prefixes += ("DATASET.DESCRIPTIONS", "DATASET.PROMPT")
+    return {key: value for key, value in saved.items() if key.startswith(prefixes)}
+
+
+def _without_other_trainers(settings: Settings, method: type[Method]) -> Settings:
+    """One file may serve several trainers, as CoOp's zero-shot script uses CoOp's recipe."""
+    others = {TRAINER_REGISTRY.get(name).section for name in TRAINER_REGISTRY.names()} - {method.section}
+    prefixes = tuple(f"TRAINER.{section}." for section in others)
+    return {key: value for key, value in settings.items() if not key.startswith(prefixes)}
+
+
+def _make_paths_absolute(cfg: CfgNode) -> None:
+    """So that config.yaml and checkpoints mean the same from any working folder."""
+    settings = flatten(cfg)
+    keys = ["MODEL_DIR", "DATASET.ROOT", "DATASET.DESCRIPTIONS", "MODEL.INIT_WEIGHTS"]
+    if is_local(cfg.MODEL.BACKBONE.NAME):
+        keys.append("MODEL.BACKBONE.NAME")
+    merge(cfg, {key: Path(settings[key]).expanduser().absolute() for key in keys if settings[key]})
+
+
+def _check_mode(cfg: CfgNode, method: type[Method]) -> None:
+    if not method.trainable:
+        if cfg.MODEL_DIR:
+            raise ConfigError(f"{method.__name__} learns nothing, so it has no model to load. Leave out --model-dir.")
+        cfg.EVAL_ONLY = True
+    elif cfg.EVAL_ONLY and not cfg.MODEL_DIR:
+        raise ConfigError(
+            f"--eval-only would score untrained {method.__name__} prompts. Pass --model-dir with a training run's "
+            "output folder, or use --trainer ZeroshotCLIP."
+        )
+    elif not cfg.EVAL_ONLY and (cfg.MODEL_DIR or cfg.LOAD_EPOCH):
+        raise ConfigError(
+            "--model-dir and --load-epoch go with --eval-only. To train on from a model, set MODEL.INIT_WEIGHTS."
+        )

@@ -1,0 +1,231 @@
+"""One run, from its config to its results."""
+
+import json
+import platform
+import secrets
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from yacs.config import CfgNode
+
+from coopkit.clip import load_clip
+from coopkit.datasets import DatasetBase, Datum, build_dataset
+from coopkit.engine import checkpoint, metrics
+from coopkit.engine import run_folder as files
+from coopkit.engine.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
+from coopkit.engine.classes import classes_of
+from coopkit.engine.config import dump, flatten
+from coopkit.engine.defaults import NO_EFFECT_ON_RESULTS
+from coopkit.engine.device import DTYPES, device_name, pick_device, pick_precision, seeded
+from coopkit.engine.evaluation import Evaluation, evaluate, evenly_spaced
+from coopkit.engine.loading import Loader
+from coopkit.engine.method import TRAINER_REGISTRY, Method
+from coopkit.engine.options import keys_without_effect
+from coopkit.engine.run_folder import RunFolder, digest_of, digest_of_images
+from coopkit.engine.training import Progress, Training
+from coopkit.utils.errors import RunError, unknown_name
+from coopkit.utils.files import atomic_write, write_json, write_text
+from coopkit.utils.logs import clock, log
+
+
+class Trainer:
+    """Building one checks the data, the weights and the output folder, and writes nothing. `run` does the rest."""
+
+    def __init__(self, cfg: CfgNode, dataset: DatasetBase | None = None) -> None:
+        self.started = time.monotonic()
+        self.folder = RunFolder(cfg.OUTPUT_DIR)
+        self.cfg = cfg = _with_seed(cfg)
+        self.method_class = TRAINER_REGISTRY.get(cfg.TRAINER.NAME)
+        self.models = self.folder / self.method_class.checkpoint_name
+        self.dataset = dataset or build_dataset(cfg)
+        self.classes = classes_of(self.dataset, cfg, self.method_class.uses_descriptions)
+        self.tests = cfg.EVAL_ONLY or not cfg.TEST.NO_TEST
+        self.train_items = [] if cfg.EVAL_ONLY else self.dataset.split("train")
+        self.val_items = self.dataset.split("val") if self.train_items and cfg.TEST.FINAL_MODEL == "best_val" else []
+        self.test_items = evenly_spaced(self.dataset.split(cfg.TEST.SPLIT), cfg.TEST.MAX_IMAGES) if self.tests else []
+        source = cfg.MODEL_DIR if cfg.EVAL_ONLY else cfg.MODEL.INIT_WEIGHTS
+        self.source = find_checkpoint(source, cfg.LOAD_EPOCH) if source else None
+        self.saved = read_checkpoint(self.source) if self.source else None
+
+        device = pick_device(cfg.USE_CUDA)
+        self.precision = pick_precision(_wanted_precision(cfg, self.method_class), device)
+        self.clip = load_clip(cfg.MODEL.BACKBONE.NAME, device, DTYPES[self.precision])
+        self.test_loader = Loader(cfg, self.clip, train=False)
+        self.inputs = {
+            "backbone": self.clip.fingerprint,
+            "loaded model": self.saved.digest() if self.saved else "",
+            "class names or descriptions": digest_of((self.classes.names, self.classes.descriptions)),
+            "training images": digest_of_images([*self.train_items, *self.val_items]),
+            "test images": digest_of_images(self.test_items),
+        }
+        self._holds_this_run(self.folder)
+
+    @cached_property
+    def model(self) -> Method:
+        with seeded(self.cfg.SEED, "parameters"):
+            model = self.method_class(self.clip, self.classes, self.method_class.options_from(self.cfg))
+        if self.saved and self.source:
+            self.saved.load_into(model, self.source)
+        return model
+
+    @property
+    def finished(self) -> bool:
+        last_written = self.folder / files.RESULTS if self.tests else self.models / checkpoint.POINTER
+        return last_written.is_file()
+
+    def run(self) -> dict[str, Any] | None:
+        """Train, test, or both; continue a stopped run, and repeat nothing. Returns the content of results.json."""
+        if not self.finished:
+            with self.folder.lock():
+                continues = self._holds_this_run(self.folder)  # again, now that nobody else can write
+                if not self.finished:
+                    with self.folder.recording(self.cfg, self.inputs, continues):
+                        return self._run()
+        self._holds_this_run(self.folder)
+        log.info("The run in %s has finished already", self.folder.path)
+        if results := self.folder.results():
+            log.info(metrics.result_lines(results, self.cfg.TEST.PER_CLASS_RESULT))
+        return results
+
+    def _run(self) -> dict[str, Any] | None:
+        cfg = self.cfg
+        if cfg.VERBOSE:
+            log.info("Config (also in %s):\n%s", self.folder / files.CONFIG, dump(cfg.TRAINER).rstrip())
+        log.info(
+            "%s on %s: %d classes, %d training and %d %s images, seed %d",
+            *(cfg.TRAINER.NAME, cfg.DATASET.NAME, len(self.classes), len(self.train_items), len(self.test_items)),
+            *(cfg.TEST.SPLIT, cfg.SEED),
+        )
+        log.info("%s in %s on %s", cfg.MODEL.BACKBONE.NAME, self.precision, device_name(self.clip.device))
+        if self.source:
+            log.info("Loading %s", self.source)
+        training_seconds = 0.0 if cfg.EVAL_ONLY else self._train()
+        results = self._test(training_seconds) if self.tests else None
+        for state in (files.TRAINING_STATE, files.EVALUATION_STATE):
+            (self.folder / state).unlink(missing_ok=True)
+        log.info("Elapsed: %s", clock(time.monotonic() - self.started))
+        return results
+
+    def _train(self) -> float:
+        cfg, state = self.cfg, self.folder / files.TRAINING_STATE
+        loader = Loader(cfg, self.clip, train=True)
+        training = Training(self.model, self.train_items, loader, cfg, self.folder.board, state)
+        write_text(self.folder / files.SHOTS, "".join(f"{item.impath}\n" for item in self.train_items))
+        if state.is_file():
+            training.resume(state)
+        elif cfg.RESUME:
+            self._take_over(RunFolder(cfg.RESUME), training)
+        training.run(self._after_epoch)
+        log.info("Finish training")
+        final = checkpoint.BEST if self.val_items else checkpoint.file_name(cfg.OPTIM.MAX_EPOCH)
+        write_text(self.models / checkpoint.POINTER, f"{final}\n")
+        log.info("Deploy the model with the best val performance" if self.val_items else "Deploy the last-epoch model")
+        read_checkpoint(self.models / final).load_into(self.model, self.models / final)
+        return training.progress.seconds
+
+    def _take_over(self, other: RunFolder, training: Training) -> None:
+        """Continue here the run that stopped in another folder."""
+        if not (other / files.TRAINING_STATE).is_file() or not self._holds_this_run(other):
+            if other.path.resolve() == self.folder.path.resolve():
+                return
+            raise RunError(f"{other.path} holds no unfinished training to resume. Leave out --resume to start anew.")
+        for path in (other / self.models.name).glob("model*.pth.tar*"):
+            read_checkpoint(path).save(self.models / path.name)
+        training.resume(other / files.TRAINING_STATE)
+
+    def _after_epoch(self, progress: Progress) -> None:
+        cfg, epoch = self.cfg, progress.epoch
+        if self.val_items:
+            accuracy = self._evaluate("val", self.val_items, epoch)[1]["accuracy"]
+            if accuracy > progress.best_val:
+                progress.best_val = accuracy
+                self._save(checkpoint.BEST, epoch, accuracy)
+        if epoch == cfg.OPTIM.MAX_EPOCH or (cfg.TRAIN.CHECKPOINT_FREQ and epoch % cfg.TRAIN.CHECKPOINT_FREQ == 0):
+            self._save(checkpoint.file_name(epoch), epoch)
+
+    def _save(self, name: str, epoch: int, val_result: float | None = None) -> None:
+        Checkpoint.of(self.model, flatten(self.cfg), epoch, val_result).save(self.models / name)
+        log.info("Checkpoint saved to %s", self.models / name)
+
+    def _evaluate(
+        self, split: str, items: Sequence[Datum], epoch: int, resumable: bool = False
+    ) -> tuple[Evaluation, dict[str, Any]]:
+        log.info("Evaluate on the *%s* set", split)
+        state = self.folder / files.EVALUATION_STATE if resumable else None
+        done = evaluate(self.model, items, self.test_loader, self.folder.path, self.cfg.TEST.CACHE_MB, state)
+        labels, predictions = [item.label for item in items], [decision.label for decision in done.decisions]
+        figures = metrics.classification_metrics(labels, predictions, self.classes.names)
+        log.info(metrics.result_lines(figures, self.cfg.TEST.PER_CLASS_RESULT))
+        scalars = {
+            "accuracy": figures["accuracy"],
+            "error_rate": 100 - figures["accuracy"],
+            "macro_f1": figures["macro_f1"],
+            "perclass_accuracy": metrics.mean_class_accuracy(figures),
+            "images_per_second": len(items) / done.seconds,
+        }
+        self.folder.board.write([(max(epoch - 1, 0), {f"{split}/{name}": value for name, value in scalars.items()})])
+        return done, figures
+
+    def _test(self, training_seconds: float) -> dict[str, Any]:
+        cfg, items, names = self.cfg, self.test_items, self.classes.names
+        epoch = (self.saved.epoch if self.saved else 0) if cfg.EVAL_ONLY else cfg.OPTIM.MAX_EPOCH
+        done, figures = self._evaluate(cfg.TEST.SPLIT, items, epoch, resumable=True)
+        with atomic_write(self.folder / files.PREDICTIONS) as file:
+            for item, decision in zip(items, done.decisions, strict=True):
+                line = {"path": item.impath, "label": names[item.label], "prediction": names[decision.label]}
+                file.write(json.dumps(line | {"confidence": decision.confidence} | decision.details).encode() + b"\n")
+        if cfg.TEST.COMPUTE_CMAT:
+            matrix = metrics.confusion_matrix([i.label for i in items], [d.label for d in done.decisions], len(names))
+            with atomic_write(self.folder / "cmat.pt") as file:
+                torch.save(matrix, file)
+        results = {
+            "format": files.FORMAT,
+            "trainer": cfg.TRAINER.NAME,
+            "dataset": cfg.DATASET.NAME,
+            "classes": cfg.DATASET.SUBSAMPLE_CLASSES,
+            "split": cfg.TEST.SPLIT,
+            "seed": cfg.SEED,
+            **self.model.summarize(items, done.decisions),
+            **figures,
+            "timings": {
+                "training_seconds": training_seconds,
+                "evaluation_seconds": done.seconds,
+                "images_per_second": len(items) / done.seconds,
+            },
+            "precision": self.precision,
+            "device": device_name(self.clip.device),
+            "versions": {"python": platform.python_version()} | {p: version(p) for p in ("coopkit", "torch", "pillow")},
+        }
+        write_json(self.folder / files.RESULTS, results)
+        return results
+
+    def _holds_this_run(self, folder: RunFolder) -> bool:
+        own = keys_without_effect(self.method_class.Config, f"TRAINER.{self.method_class.section}")
+        return folder.check(self.cfg, self.inputs, NO_EFFECT_ON_RESULTS | own)
+
+
+def build_trainer(cfg: CfgNode, dataset: DatasetBase | None = None) -> Trainer:
+    return Trainer(cfg, dataset)
+
+
+def _with_seed(cfg: CfgNode) -> CfgNode:
+    """An unseeded run draws a seed and records it, so that it can be continued and repeated like any other."""
+    if cfg.SEED >= 0:
+        return cfg
+    cfg = cfg.clone()
+    cfg.defrost()
+    earlier = RunFolder(cfg.RESUME or cfg.OUTPUT_DIR).settings()
+    cfg.SEED = earlier.get("SEED", secrets.randbelow(1 << 31))
+    cfg.freeze()
+    return cfg
+
+
+def _wanted_precision(cfg: CfgNode, method: type[Method]) -> str:
+    coop = cfg.TRAINER[method.section].get("PREC", "amp")
+    if coop not in ("fp16", "fp32", "amp"):
+        raise unknown_name(f"TRAINER.{method.section}.PREC", coop, ("fp16", "fp32", "amp"))
+    return "fp32" if cfg.PRECISION == "auto" and coop == "fp32" else cfg.PRECISION

@@ -1,0 +1,165 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from yacs.config import CfgNode
+
+from coopkit.clip import Images
+from coopkit.datasets import Datum
+from coopkit.engine.board import Board
+from coopkit.engine.checkpoint import load_tensors, save_tensors
+from coopkit.engine.device import derive_seed, seeded
+from coopkit.engine.loading import Loader
+from coopkit.engine.method import Method
+from coopkit.engine.optim import build_optimizer, learning_rate
+from coopkit.utils.errors import RunError
+from coopkit.utils.logs import clock, log, progress_bar
+
+SAVE_EVERY = 120.0  # seconds between resume points inside an epoch or an evaluation
+
+
+@dataclass
+class Progress:
+    """With the parameters and the optimiser, all that a resumed run needs."""
+
+    epoch: int = 0  # epochs finished
+    batch: int = 0  # batches finished in the next one
+    seconds: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)  # of each scalar, over this epoch
+    average: dict[str, Tensor] = field(default_factory=dict)  # the weighted sum of the epochs' parameters so far
+    best_val: float = -1.0
+
+
+class Updater:
+    """One optimisation step. It never waits for the device."""
+
+    def __init__(self, method: Method, optim: CfgNode) -> None:
+        self.method = method
+        self.optimizer = build_optimizer(method.parameters(), optim)
+        self.scaler = torch.amp.GradScaler(method.clip.device.type, enabled=method.clip.dtype == torch.float16)
+
+    def __call__(self, pixels: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        labels = labels.to(self.method.clip.device, non_blocking=True)
+        logits, terms = self.method.losses(Images(self.method.clip, pixels), labels)
+        self.method.backward({name: self.scaler.scale(term) for name, term in terms.items()})
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        terms = {name: term.detach() for name, term in terms.items()}
+        accuracy = 100 * (logits.argmax(-1) == labels).float().mean()
+        return {"loss": self.method.total_loss(terms), **terms, "acc": accuracy}
+
+
+class Training:
+    def __init__(self, method: Method, items: Sequence[Datum], loader: Loader, cfg: CfgNode, board: Board, state: Path):
+        self.method, self.items, self.loader, self.cfg, self.board, self.state = (
+            method,
+            items,
+            loader,
+            cfg,
+            board,
+            state,
+        )
+        self.update = Updater(method, cfg.OPTIM)
+        self.progress = Progress()
+        self.weights = method.epoch_weights(cfg.OPTIM.MAX_EPOCH)
+
+    def resume(self, file: Path) -> None:
+        state = load_tensors(file)
+        self.method.load_state_dict(state["state_dict"])
+        self.update.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.update.scaler.load_state_dict(state["scaler"])
+        self.progress = Progress(**state["progress"])
+        log.info("Continuing from epoch %d, batch %d", self.progress.epoch + 1, self.progress.batch + 1)
+
+    def run(self, after_epoch: Callable[[Progress], None]) -> None:
+        """Train to the last epoch. `after_epoch` runs before each resume point, and sees the final average."""
+        progress, epochs = self.progress, self.cfg.OPTIM.MAX_EPOCH
+        per_epoch = len(self._batches())
+        with progress_bar("training", epochs * per_epoch, progress.epoch * per_epoch + progress.batch, "step") as bar:
+            while progress.epoch < epochs:
+                self._run_epoch(bar.update)
+                self._average()
+                progress.epoch, progress.batch, progress.sums = progress.epoch + 1, 0, {}
+                after_epoch(progress)
+                self._save()
+
+    def _batches(self) -> list[list[int]]:
+        with seeded(self.cfg.SEED, "order", self.progress.epoch):
+            return self.method.batches([item.label for item in self.items], self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
+
+    def _run_epoch(self, advance: Callable[[], object]) -> None:
+        cfg, progress = self.cfg, self.progress
+        for group in self.update.optimizer.param_groups:
+            group["lr"] = learning_rate(cfg.OPTIM, progress.epoch)
+        self.method.train()
+        batches = self._batches()
+        stream = self.loader(self.items, batches[progress.batch :], derive_seed(cfg.SEED, "views", progress.epoch))
+        pending: list[dict[str, Tensor]] = []
+        reported = saved = time.monotonic()
+        for index, batch in enumerate(stream, start=progress.batch):
+            with seeded(cfg.SEED, "step", progress.epoch, index):
+                pending.append(self.update(batch["img"], batch["label"]))
+            advance()
+            save = time.monotonic() - saved > SAVE_EVERY
+            if save or (index + 1) % cfg.TRAIN.PRINT_FREQ == 0 or index + 1 == len(batches):
+                self._report(pending, batches, reported)
+                pending, reported = [], time.monotonic()
+            if save:
+                self._save()
+                saved = time.monotonic()
+
+    def _report(self, steps: list[dict[str, Tensor]], batches: list[list[int]], since: float) -> None:
+        """Fetch the scalars of some steps from the device at once, check them, and log them."""
+        progress, epochs = self.progress, self.cfg.OPTIM.MAX_EPOCH
+        table = torch.stack([torch.stack(list(step.values())) for step in steps]).tolist()
+        seconds = time.monotonic() - since
+        progress.seconds += seconds
+        rate = learning_rate(self.cfg.OPTIM, progress.epoch)
+        speed = {"train/lr": rate, "train/images_per_second": len(steps) * len(batches[0]) / seconds}
+        rows = []
+        for row in table:
+            progress.batch += 1
+            scalars = dict(zip(steps[0], row, strict=True))
+            if not math.isfinite(scalars["loss"]):
+                raise self._diverged(f"The loss is {scalars['loss']}")
+            progress.sums = {name: progress.sums.get(name, 0.0) + value for name, value in scalars.items()}
+            means = {f"train/{name}": total / progress.batch for name, total in progress.sums.items()}
+            rows.append((progress.epoch * len(batches) + progress.batch - 1, means | speed))
+        if not torch.stack([p.isfinite().all() for p in self.method.parameters()]).all():
+            raise self._diverged("The parameters are not finite")
+        self.board.write(rows)
+        done = progress.epoch * len(batches) + progress.batch
+        log.info(
+            "epoch [%d/%d] batch [%d/%d] time %.3f (%.3f) %s lr %.4e eta %s",
+            *(progress.epoch + 1, epochs, progress.batch, len(batches), seconds / len(steps), progress.seconds / done),
+            " ".join(f"{name} {value:.4f} ({means[f'train/{name}']:.4f})" for name, value in scalars.items()),
+            *(rate, clock((epochs * len(batches) - done) * progress.seconds / done)),
+        )
+
+    def _diverged(self, what: str) -> RunError:
+        return RunError(
+            f"{what} at epoch {self.progress.epoch + 1}, batch {self.progress.batch}. Earlier checkpoints are "
+            "untouched. Lower OPTIM.LR, or set PRECISION fp32."
+        )
+
+    def _average(self) -> None:
+        if self.weights is None:
+            return
+        average, weight = self.progress.average, float(self.weights[self.progress.epoch])
+        for name, tensor in self.method.state_dict().items():
+            average[name] = average.get(name, 0.0) + weight * tensor.cpu()
+        if self.progress.epoch + 1 == len(self.weights):
+            self.method.load_state_dict(average)
+
+    def _save(self) -> None:
+        optimizer, scaler = self.update.optimizer.state_dict(), self.update.scaler.state_dict()
+        state = {"state_dict": self.method.state_dict(), "optimizer": optimizer, "scaler": scaler}
+        save_tensors(self.state, state | {"progress": vars(self.progress)})
