@@ -1,0 +1,4 @@
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.0025
+  MAX_EPOCH: 20

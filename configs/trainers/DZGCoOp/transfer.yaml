@@ -1,0 +1,6 @@
+_BASE_: base2new.yaml
+TRAINER:
+  DZGCOOP:
+    PROMPT_DEPTH_TEXT: 3
+    PROMPT_DEPTH_VISION: 3
+    EWA_WINDOW: early

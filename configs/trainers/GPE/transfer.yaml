@@ -1,0 +1,3 @@
+_BASE_: base2new.yaml
+OPTIM:
+  MAX_EPOCH: 15

@@ -1,0 +1,100 @@
+"""GPE: group-wise prompt ensemble (arXiv 2412.07077)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from coopkit.clip import Auxiliary, Encoder, Images, Memory
+from coopkit.engine import TRAINER_REGISTRY, Method
+from coopkit.engine.classes import PHOTO
+from coopkit.engine.options import option
+from coopkit.trainers.parts.prompts import read_only_prompts
+
+
+@TRAINER_REGISTRY.register()
+class GPE(Method):
+    """Groups of read-only prompts are trained apart, and predict together with CLIP's own special tokens."""
+
+    @dataclass(frozen=True)
+    class Config:
+        groups: int = option(2, minimum=1)
+        k: int = option(9, minimum=1)  # main prompts in each group
+        k_aux: int = option(6, minimum=0)  # auxiliary prompts for each group but the first
+        aux_reads_input: bool = False
+        modality: Literal["both", "text", "image"] = "both"
+        pairing: Literal["group", "pair"] = "group"
+        covariance: Literal["prompts", "raw_prompts", "dimensions"] = "raw_prompts"
+        cov_weight: float = option(500.0, minimum=0)
+        special_token: bool = True
+        ensemble: Literal["logits", "probabilities"] = "logits"
+
+    def build_model(self) -> None:
+        clip, options = self.clip, self.options
+        encoders = {"image": clip.visual, "text": clip.text}
+        prompted = {side: encoder for side, encoder in encoders.items() if options.modality in (side, "both")}
+        group = torch.arange(options.groups, device=clip.device)
+        main_group, aux_group = group.repeat_interleave(options.k), group[1:].repeat_interleave(options.k_aux)
+        self.aux_masks = (main_group[:, None] == aux_group, aux_group[:, None] == aux_group)
+        self.main, self.aux = nn.ParameterDict(), nn.ParameterDict()
+        for side, encoder in prompted.items():
+            self.main[side] = read_only_prompts(encoder, len(main_group))
+            if len(aux_group):
+                self.aux[side] = read_only_prompts(encoder, len(aux_group))
+        self.text_memory = clip.text.remember(clip.pack(self.classes.prompts(PHOTO)))
+
+    def read(self, side: str, encoder: Encoder, memory: Memory) -> Tensor:
+        """The main prompts' features [N, groups x K, D], not normalised. A side without prompts has CLIP's own."""
+        if side not in self.main:
+            return memory.features[:, None].expand(-1, self.options.groups * self.options.k, -1)
+        auxiliary = Auxiliary(self.aux[side], *self.aux_masks, self.options.aux_reads_input) if self.aux else None
+        return encoder.read(memory, self.main[side], auxiliary)
+
+    def members(self, features: Tensor, memory: Memory) -> Tensor:
+        """The ensemble's unit features [N, members, D]; their mean where that stands for them all."""
+        members = F.normalize(features, dim=-1)
+        if self.options.special_token:
+            members = torch.cat([memory.features[:, None], members], dim=1)
+        return members.mean(1, keepdim=True) if self.options.ensemble == "logits" else members
+
+    def class_features(self) -> Tensor:
+        return self.members(self.read("text", self.clip.text, self.text_memory), self.text_memory)
+
+    def image_features(self, images: Images) -> Tensor:
+        memory = self.clip.visual.remember(images.tokens)
+        return self.members(self.read("image", self.clip.visual, memory), memory)
+
+    def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
+        pairs = self.clip.logit_scale * torch.einsum("bid,cjd->bijc", self.image_features(images), class_features)
+        return pairs[:, 0, 0] if self.options.ensemble == "logits" else pairs.softmax(-1).mean((1, 2)).log()
+
+    def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        options = self.options
+        features = {
+            "image": self.read("image", self.clip.visual, self.clip.visual.remember(images.tokens)),
+            "text": self.read("text", self.clip.text, self.text_memory),
+        }
+        image, text = (F.normalize(f, dim=-1).unflatten(1, (options.groups, options.k)) for f in features.values())
+        if options.pairing == "group":  # the mean of K x K cosines is the product of two means
+            cosines = torch.einsum("bgd,cgd->gbc", image.mean(2), text.mean(2))
+        else:
+            cosines = torch.einsum("bgkd,cgkd->gbc", image, text) / options.k
+        logits = self.clip.logit_scale * cosines  # [groups, B, C]
+        terms = {f"ce_group{n}": F.cross_entropy(group, labels) for n, group in enumerate(logits, start=1)}
+        for side in self.main:
+            terms[f"cov_{side}"] = options.cov_weight * covariance_loss(features[side], options.covariance)
+        return logits.mean(0), terms
+
+
+def covariance_loss(features: Tensor, form: str) -> Tensor:
+    """The squared off-diagonal covariances of [N, K, D] features over the matrix's size, averaged over N."""
+    z = features if form == "raw_prompts" else F.normalize(features, dim=-1)
+    if form == "dimensions":
+        z = z.mT
+    size, observations = z.shape[1:]
+    z = z - z.mean(-1, keepdim=True)
+    gram = z.mT @ z if size > observations else z @ z.mT  # both have the same sum of squares
+    off_diagonal = gram.square().sum((1, 2)) - z.square().sum(-1).square().sum(-1)
+    return off_diagonal.mean() / (size * max(observations - 1, 1) ** 2)

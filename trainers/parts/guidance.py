@@ -1,0 +1,43 @@
+"""Frozen CLIP as a teacher."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from coopkit.clip import CLIP
+from coopkit.engine.classes import PHOTO, Classes, fill
+from coopkit.utils.logs import log
+
+ENSEMBLE = (  # the seven templates that CLIP's authors selected
+    "itap of a {}.",
+    "a bad photo of the {}.",
+    "a origami {}.",
+    "a photo of the large {}.",
+    "a {} in a video game.",
+    "art of the {}.",
+    "a photo of the small {}.",
+)
+
+
+def semantic_anchors(clip: CLIP, classes: Classes) -> Tensor:
+    """The mean unit feature of each class's descriptions, at unit length, [C, D]."""
+    descriptions = classes.descriptions or [[]] * len(classes)
+    if bare := [name for name, texts in zip(classes.names, descriptions, strict=True) if not texts]:
+        shown = ", ".join(bare[:5]) + (", ..." if len(bare) > 5 else "")
+        log.info(
+            "%d of %d classes have no descriptions, and use an ensemble of templates: %s",
+            len(bare),
+            len(classes),
+            shown,
+        )
+    templates = dict.fromkeys((*ENSEMBLE, PHOTO, classes.template))
+    ensembles = [
+        [f"a photo of {words}, {text}" for text in texts] or [fill(template, words) for template in templates]
+        for words, texts in zip(classes.words, descriptions, strict=True)
+    ]
+    return F.normalize(clip.encode_ensembles(ensembles), dim=-1)
+
+
+def mean_kl(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher || student) of [B, C] logits, divided by B x C."""
+    pointwise = F.kl_div(logits.log_softmax(-1), teacher_logits.log_softmax(-1), log_target=True, reduction="none")
+    return pointwise.mean()
