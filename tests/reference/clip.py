@@ -4,8 +4,12 @@ It shares one thing with coopkit, the attention kernel, so that benchmarks compa
 kernel, and these encoders, against open_clip's own forward pass.
 """
 
+import json
+
+import open_clip
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from coopkit.clip.kernels import attention
 
@@ -75,8 +79,10 @@ def unit(features):
     return features / features.norm(dim=-1, keepdim=True)
 
 
-def set_precision(model, dtype):
+def load_open_clip(files, dtype=torch.float32):
     """Matrix products in `dtype`, with the weights converted once; the residual stream and the norms stay fp32."""
+    model = open_clip.CLIP(**json.loads(files.config.read_text())["model_cfg"]).eval().requires_grad_(False)
+    model.load_state_dict(load_file(files.weights))
     for name, parameter in model.named_parameters():
         if any(part in name for part in (".attn.", ".mlp.", "visual.conv1.")):
             parameter.data = parameter.data.to(dtype)
