@@ -9,8 +9,15 @@ from collections.abc import Sequence
 from coopkit.utils.errors import CoopkitError
 
 COMMANDS = {
+    "fit": "learn a classifier from a folder of images",
+    "predict": "classify images with a model, or zero-shot",
+    "report": "put runs side by side on one HTML page",
     "train": "train or evaluate one model, with CoOp's flags",
+    "protocol": "run all the runs of a paper's table",
+    "results": "summarise runs over seeds",
+    "analyze": "G2D's tables and plots, from stored answers",
     "data": "list, download or check datasets",
+    "describe": "have a language model describe classes",
 }
 
 
