@@ -35,7 +35,7 @@ class Chat:
         self.end: int = next((i for i in self._encode(after_answer) if i in special), self.tokenizer.eos_token_id)
 
     def inputs(self, prompts: Sequence[str], images: Sequence[Image.Image] | None = None) -> Inputs:
-        """A left-padded batch, up to where the assistant starts. A special token's name in a prompt stays text."""
+        """A left-padded batch, up to where the assistant starts."""
         chats = [[self._turn("user", prompt, images[i] if images else None)] for i, prompt in enumerate(prompts)]
         padding: dict[str, Any] = {"padding": True}
         return dict(
@@ -45,7 +45,6 @@ class Chat:
                 tokenize=True,
                 return_dict=True,
                 return_tensors="pt",
-                sanitize_control_tokens=True,
                 **(padding if self.processor is self.tokenizer else {"processor_kwargs": padding}),
                 **self._switches,
             )
@@ -87,7 +86,7 @@ class Chat:
         """Each label's tokens where it will stand: after "Assistant:" it has a leading space, after a line end none."""
         anchor = "\n" if (self._opening + preamble)[-1].isspace() else ":"
         texts = [f"{anchor}{'' if anchor.isspace() else ' '}{label}" for label in labels]
-        rows = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        rows = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
         start = len(self._encode(anchor))
         return [row[start:] for row in rows]
 

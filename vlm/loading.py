@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from coopkit.utils.errors import CoopkitError, ModelError
+from coopkit.vlm.cpu import tune_image_encoder
 from coopkit.vlm.settings import SMALL_MODEL
 
 log = logging.getLogger("coopkit")
@@ -44,6 +45,7 @@ def load_model(name: str, device: torch.device | str, dtype: torch.dtype | None,
     except Exception as error:  # the hub, safetensors and transformers share no base class
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(f"Cannot load the generator {name}: {cause}. {_WAYS_OUT}") from error
+    tune_image_encoder(model)
     return model.eval(), processor
 
 

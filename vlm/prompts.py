@@ -1,5 +1,6 @@
 """The words that a generator is given."""
 
+import re
 from collections.abc import Sequence
 
 CANDIDATES = "{candidates}"
@@ -9,11 +10,15 @@ ANSWER_MARK = "Answer:"
 THINK_FIRST = f'\nBefore that, reason briefly about what you see. Then write "{ANSWER_MARK}" and the class name.'
 NAME_ALONE = "Now give the class name alone."
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_CONTROL_TOKEN_START = re.compile(r"<(?=[^\s<>]+>)|\[(?=/?[A-Z]+\])")
 
 
 def spoken(name: str) -> str:
-    """A class name as the generator reads and writes it."""
-    return " ".join(name.replace("_", " ").split()) or name
+    """A class name as the generator reads and writes it.
+
+    A space goes into anything shaped like a control token (<image>, [INST]), so it stays text on a server too.
+    """
+    return _CONTROL_TOKEN_START.sub(r"\g<0> ", " ".join(name.replace("_", " ").split())) or name
 
 
 def question_text(template: str, labels: Sequence[str], probabilities: Sequence[float] | None = None) -> str:

@@ -41,6 +41,10 @@ CONSTRAINTS: dict[str, Callable[[Sequence[str]], dict[str, Any]]] = {
 }
 
 
+class _RejectedError(ModelError):
+    """The server found fault with the request itself."""
+
+
 class ServerGenerator:
     def __init__(self, settings: GeneratorSettings, images: bool) -> None:
         self.settings = settings
@@ -62,10 +66,14 @@ class ServerGenerator:
             http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=False),
         )
         self.kind = self._identify() if settings.server_type == "auto" else settings.server_type
-        # Only servers that are known to take this field get it: others reject what they do not know.
-        self._takes_switch = self.kind in CONSTRAINTS
+        self._switches_thinking = True
+        try:
+            greeting = self._complete([_user("Hello")], 1)
+        except _RejectedError:  # perhaps for the thinking switch, which is no part of OpenAI's own protocol
+            self._switches_thinking = False
+            greeting = self._complete([_user("Hello")], 1)
         if images:
-            self._check_images()
+            self._check_images(greeting)
 
     def answer(self, questions: Sequence[Question], decoding: str) -> Iterator[dict[int, Reply]]:
         if decoding != "cascade" and self.kind not in CONSTRAINTS:
@@ -110,7 +118,7 @@ class ServerGenerator:
     def _complete(
         self, messages: list[Any], max_tokens: int, thinking: bool = False, fields: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        switch = {"chat_template_kwargs": {"enable_thinking": thinking}} if self._takes_switch else {}
+        switch = {"chat_template_kwargs": {"enable_thinking": thinking}} if self._switches_thinking else {}
         try:
             return self._json(
                 self.client.chat.completions.with_raw_response.create(
@@ -136,9 +144,9 @@ class ServerGenerator:
         owners = [model.get("owned_by") for model in models or [] if isinstance(model, dict)]
         return next((kind for kind in CONSTRAINTS if kind in owners), "plain")
 
-    def _check_images(self) -> None:
+    def _check_images(self, greeting: dict[str, Any]) -> None:
         """Some servers drop the image when their model takes none. The number of tokens that they read shows it."""
-        replies = [self._complete([_user("Hello", image)], 1) for image in (None, Image.new("RGB", (64, 64), "grey"))]
+        replies = greeting, self._complete([_user("Hello", Image.new("RGB", (64, 64), "grey"))], 1)
         without, with_image = ((reply.get("usage") or {}).get("prompt_tokens") for reply in replies)
         if without and without == with_image:
             raise self._error(f"runs {self.settings.model}, which takes no images", "Serve a vision-language model")
@@ -186,11 +194,10 @@ class ServerGenerator:
         if status < 400:
             return self._error(f"redirects elsewhere ({status}), where no image is sent", "Give the final address")
         said = " ".join((said.replace(self._key, "***") if self._key else said).split())[:300]
-        fix = "Lower CONCURRENCY, or try again later" if status == 429 else "Look at its log"
         if status in (400, 404, 422):
-            fix = (
-                f"Check that the address ends in /v1, that it serves {self.settings.model}, and that this takes images"
-            )
+            fix = f"Check that the address ends in /v1, and that {self.settings.model} is served and takes images"
+            return _RejectedError(*self._error(f"answered {status}: {said}", fix).args)
+        fix = "Lower CONCURRENCY, or try again later" if status == 429 else "Look at its log"
         return self._error(f"answered {status}: {said}", fix)
 
     def _cannot_constrain(self) -> ModelError:

@@ -1,10 +1,15 @@
-"""Tiny random generators with the real architectures and processors, and a scripted chat server on loopback."""
+"""Tiny random generators with the real architectures and processors, and chat servers on loopback."""
 
 import json
+import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -118,7 +123,7 @@ def prompt_of(request):
 
 
 @contextmanager
-def chat_server(respond, owner="someone", sees_images=True):
+def chat_server(respond, owner="someone", sees_images=True, rejects=None):
     """An OpenAI-compatible server with `.url`, `.requests` and `.headers`.
 
     `respond(request)` gives the assistant's text, or (status, body) or (status, body, headers) for a raw reply.
@@ -133,7 +138,9 @@ def chat_server(respond, owner="someone", sees_images=True):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.headers.append(self.headers)
             reply = "Hi"
-            if prompt_of(request) != "Hello":
+            if rejects in request:
+                reply = 422, json.dumps({"detail": f"Unexpected field {rejects}"})
+            elif prompt_of(request) != "Hello":
                 server.requests.append(request)
                 reply = respond(request)
             if isinstance(reply, str):
@@ -162,3 +169,25 @@ def chat_server(respond, owner="someone", sees_images=True):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@contextmanager
+def transformers_serve(model, dtype, log):
+    """The address of a real `transformers serve` that runs `model` on a CPU and writes to the file `log`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--device", "cpu", "--dtype", dtype]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=log.parent)
+    try:
+        for _ in range(3000):
+            assert process.poll() is None, log.read_text()
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        process.terminate()
+        process.wait()

@@ -14,7 +14,7 @@ from coopkit.vlm import Verifier, VerifierSettings, loading, open_generator, rea
 from coopkit.vlm.chat import Chat
 from coopkit.vlm.generator import Question
 from coopkit.vlm.local import LocalGenerator
-from coopkit.vlm.prompts import PROMPT, THINK_FIRST
+from coopkit.vlm.prompts import PROMPT, THINK_FIRST, spoken
 from reference.g2d import TextbookG2D
 from support.tiny_vlm import TURN, build_vlm, pictures, saved_vlm
 
@@ -125,7 +125,7 @@ def test_a_model_that_always_thinks_is_made_to_stop():
 
 @KINDS
 def test_special_tokens_in_class_names_stay_text(kind):
-    labels = ["<image>", "<|image_pad|>", "a<|im_end|>", "</s>", "{{ 7 * 7 }}"]
+    labels = [spoken(name) for name in ["<image>", "<|image_pad|>", "a<|im_end|>", "</s>", "{{ 7 * 7 }}"]]
     generator = local(kind)
     (reply,) = ask(generator, [Question(pictures(1)[0], ", ".join(labels), labels)], "score")
     assert len(set(reply.scores)) == len(labels)
