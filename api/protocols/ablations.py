@@ -1,0 +1,60 @@
+"""A paper's ablation table, from configs/ablations/<Trainer>.yaml."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from coopkit.configs import CONFIG_DIR
+from coopkit.engine.config import flatten
+from coopkit.protocols.experiment import Experiment
+from coopkit.protocols.plans import base_to_new
+from coopkit.protocols.run import Run
+from coopkit.tables.records import read_yaml
+from coopkit.utils.errors import ConfigError
+
+ABLATIONS = CONFIG_DIR / "ablations"
+KINDS = ("training", "inference")
+
+
+def ablation(experiment: Experiment, datasets: Sequence[str], file: Path | None = None) -> list[Run]:
+    """Base-to-new for the whole method and each variant. Those under `inference` score the whole method's models."""
+    variants = _read(file or _shipped(experiment.trainer))
+    runs = []
+    for dataset in datasets:
+        runs += base_to_new(experiment, [dataset])
+        for kind, label, settings in variants:
+            variant = experiment.varied(settings, label)
+            planned = base_to_new(variant, [dataset], experiment if kind == "inference" else None)
+            runs += [_labelled(run, variant, experiment) for run in planned]
+    return runs
+
+
+def _labelled(run: Run, variant: Experiment, whole: Experiment) -> Run:
+    """A variant with a baseline of its own, on another backbone say, must not share the other's row."""
+    if run.place and run.settings["TRAINER.NAME"] != variant.trainer and variant.baseline() != whole.baseline():
+        return replace(run, place=run.place._replace(method=f"{run.place.method}, {variant.label}"))
+    return run
+
+
+def _shipped(trainer: str) -> Path:
+    file = ABLATIONS / f"{trainer}.yaml"
+    if not file.is_file():
+        known = ", ".join(sorted(path.stem for path in ABLATIONS.glob("*.yaml")))
+        raise ConfigError(f"No ablations of {trainer} are shipped, only of {known}. Give yours with --ablations FILE.")
+    return file
+
+
+def _read(file: Path) -> list[tuple[str, str, dict[str, object]]]:
+    tree = read_yaml(file, "ablation file")
+    variants = []
+    for kind, rows in tree.items():
+        if kind not in KINDS or not isinstance(rows, dict) or not all(isinstance(row, dict) for row in rows.values()):
+            raise ConfigError(
+                f"The ablation file {file} has a wrong entry, {kind!r}. It takes `training:` and `inference:`, "
+                "each with lines of the form `row name: {KEY: value}`."
+            )
+        variants += [(kind, str(label), flatten(settings)) for label, settings in rows.items()]
+    labels = [label for _, label, _ in variants]
+    if not labels or len(set(labels)) < len(labels):
+        raise ConfigError(f"The ablation file {file} needs at least one row, and a name of its own for each.")
+    return variants

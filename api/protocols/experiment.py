@@ -1,0 +1,109 @@
+"""What the user chose, and the three kinds of run that protocols make of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from coopkit.engine import TRAINER_REGISTRY, Method
+from coopkit.engine.config import Settings, flatten, read_settings
+from coopkit.engine.defaults import DEFAULTS, NO_EFFECT_ON_RESULTS
+from coopkit.engine.options import keys_without_effect
+from coopkit.protocols.names import config_name, short_name
+from coopkit.protocols.run import Run
+from coopkit.utils.errors import ConfigError
+
+BASELINE = "ZeroshotCLIP"
+SET_BY_PROTOCOL = (
+    *("TRAINER.NAME", "DATASET.NAME", "DATASET.SUBSAMPLE_CLASSES", "DATASET.NUM_SHOTS", "SEED", "OUTPUT_DIR"),
+    *("EVAL_ONLY", "MODEL_DIR", "LOAD_EPOCH", "RESUME", "TEST.NO_TEST"),
+)
+# What the zero-shot baseline shares with the trainer, so that both score the same images on the same backbone.
+FOR_BASELINE = (
+    *("MODEL.BACKBONE.NAME", "PRECISION", "USE_CUDA", "VERBOSE", "DATASET.", "DATALOADER.NUM_WORKERS"),
+    *("DATALOADER.TEST.BATCH_SIZE", "TEST.SPLIT", "TEST.MAX_IMAGES", "TEST.CACHE_MB"),
+)
+ABOUT_SOURCE = ("DATASET.DESCRIPTIONS", "DATASET.PROMPT")
+NAMED_BY_CONTENT = {"MODEL.BACKBONE.NAME", "DATASET.DESCRIPTIONS"}  # the engine compares what they point at
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Datasets go by their config names."""
+
+    trainer: str
+    root: str = ""
+    output: Path = Path("output")
+    seeds: Sequence[int] = (1, 2, 3)
+    shots: Sequence[int] = (16,)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    config_file: Path | None = None
+    label: str = ""  # its name in tables; by default the trainer's
+
+    def __post_init__(self) -> None:
+        if taken := [key for key in self.overrides if key in SET_BY_PROTOCOL]:
+            raise ConfigError(f"The protocol sets {taken[0]} for each run. Leave it out, or use train.py for one run.")
+
+    @property
+    def method(self) -> type[Method]:
+        return TRAINER_REGISTRY.get(self.trainer)
+
+    @property
+    def given(self) -> Settings:
+        return (read_settings(self.config_file) if self.config_file else {}) | dict(self.overrides)
+
+    @property
+    def validates(self) -> bool:
+        return self.given.get("TEST.SPLIT") == "val"
+
+    def varied(self, overrides: Mapping[str, Any], label: str = "") -> "Experiment":
+        return replace(self, overrides={**self.overrides, **overrides}, label=label or self.label)
+
+    def on_targets(self) -> "Experiment":
+        """Without the overrides that speak of the source dataset's classes."""
+        return replace(self, overrides={key: v for key, v in self.overrides.items() if key not in ABOUT_SOURCE})
+
+    def baseline(self) -> "Experiment":
+        """Zero-shot CLIP. It keeps only the settings that concern it, so that all trainers share its runs."""
+        defaults, left_out = flatten(DEFAULTS), (*SET_BY_PROTOCOL, "DATASET.DESCRIPTIONS")
+        shared = {
+            key: value
+            for key, value in self.given.items()
+            if key.startswith(FOR_BASELINE) and key not in left_out and str(value) != str(defaults.get(key))
+        }
+        return Experiment(BASELINE, self.root, self.output, overrides=shared)
+
+    def name(self, recipe: str) -> str:
+        """The CFG part of output folders. Other settings get other folders."""
+        method = self.method
+        ignored = NO_EFFECT_ON_RESULTS - NAMED_BY_CONTENT | keys_without_effect(
+            method.Config, f"TRAINER.{method.section}"
+        )
+        stem = self.config_file.stem if self.config_file else recipe if method.trainable else "default"
+        return config_name(stem, {key: value for key, value in self.overrides.items() if key not in ignored})
+
+    def row(self, shots: int | None = None) -> str:
+        label = self.label or self.trainer
+        return f"{label}, {shots}-shot" if shots is not None and len(self.shots) > 1 else label
+
+    def train(self, folder: str, recipe: str, dataset: str, shots: int, seed: int, classes: str = "all") -> Run:
+        """`folder` lies under the output folder, and gets a subfolder for the seed."""
+        settings = self._settings(dataset, classes, shots, seed)
+        return Run(self.output / folder / f"seed{seed}", settings, recipe, self.config_file)
+
+    def evaluate(self, folder: str, model: Run, dataset: str, classes: str = "all") -> Run:
+        # A few-shot run's validation split is a sample that depends on its seed. An evaluation takes the whole split.
+        shots = -1 if self.validates else model.settings["DATASET.NUM_SHOTS"]
+        run = self.train(folder, model.recipe, dataset, shots, model.settings["SEED"], classes)
+        return replace(run, model=model)
+
+    def zero_shot(self, dataset: str, classes: str = "all") -> Run:
+        """The one run of a trainer that learns nothing, whatever the seeds and shots."""
+        leaf = short_name([dataset if classes == "all" else f"{dataset}_{classes}"])
+        folder = self.output / self.trainer / self.name("default") / leaf
+        return Run(folder, self._settings(dataset, classes, -1, 1), config_file=self.config_file)
+
+    def _settings(self, dataset: str, classes: str, shots: int, seed: int) -> Settings:
+        data = {"NAME": dataset, "SUBSAMPLE_CLASSES": classes, "NUM_SHOTS": shots}
+        own = flatten({"TRAINER": {"NAME": self.trainer}, "DATASET": data, "SEED": seed, "TEST": {"NO_TEST": False}})
+        return ({"DATASET.ROOT": self.root} if self.root else {}) | dict(self.overrides) | own

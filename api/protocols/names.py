@@ -1,0 +1,27 @@
+"""Folder and file names that tell settings apart."""
+
+import re
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
+from typing import Any
+
+LONGEST = 80
+
+
+def short_name(parts: Iterable[str]) -> str:
+    """The parts, joined. A name that is too long or unsafe in a path is cut, and a digest keeps it distinct."""
+    whole = ",".join(parts)
+    safe = re.sub(r"[^\w.,=+-]+", "_", whole, flags=re.ASCII).lstrip(".")
+    if safe == whole and len(whole) <= LONGEST:
+        return whole
+    return f"{safe[: LONGEST - 9]}-{sha256(whole.encode(errors='backslashreplace')).hexdigest()[:8]}"
+
+
+def config_name(stem: str, settings: Mapping[str, Any]) -> str:
+    """CoOp's CFG, with the overrides behind it: `base2new,max_epoch=5`."""
+    words = {key: key.lower().removesuffix(".name").split(".") for key in sorted(settings)}
+    return short_name([stem, *(f"{_telling(words[key])}={settings[key]}" for key in words)])
+
+
+def _telling(words: list[str]) -> str:
+    return ".".join(words[1:]) if words[0] == "dataloader" else words[-1]  # there are two batch sizes

@@ -1,0 +1,33 @@
+"""One run of a protocol, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from coopkit.engine import setup_cfg
+from coopkit.engine.setup import DEFAULT_RECIPE
+from coopkit.tables import Place
+
+
+@dataclass(frozen=True)
+class Run:
+    """Runs with one folder are one run. A run depends on nothing but its `model`."""
+
+    folder: Path
+    settings: Mapping[str, Any]  # dotted config keys
+    recipe: str = DEFAULT_RECIPE
+    config_file: Path | None = None  # in place of the recipe
+    model: "Run | None" = None  # the training run whose final model this run evaluates
+    place: Place | None = None  # where its result stands in the table
+
+    def at(self, group: str, method: str, column: str) -> "Run":
+        return replace(self, place=Place(group, method, column))
+
+    def cfg(self, with_model: bool = True) -> CfgNode:
+        """Without the model, which may not exist yet, the config serves only to check the settings and the data."""
+        model = self.model.folder if self.model and with_model else ""
+        own = {"OUTPUT_DIR": self.folder, "MODEL_DIR": model, "EVAL_ONLY": bool(model)}
+        return setup_cfg({**self.settings, **own}, config_file=self.config_file, recipe=self.recipe)
