@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coopkit.clip.packing import PackedText, Tokens, pack
-from coopkit.clip.sources import DEFAULT_BACKBONE, Files, find_files
+from coopkit.clip.resnet import ResNet
+from coopkit.clip.sources import DEFAULT_BACKBONE, Files, find_files, standard_tokenizer
 from coopkit.clip.text import TextEncoder
 from coopkit.clip.tokenizer import Tokenizer
 from coopkit.clip.vision import VisionTransformer
@@ -25,10 +26,13 @@ class CLIP:
         weights = read_weights(files)
         self.device, self.dtype = device, dtype
         self.stamp = stamp
-        self.fingerprint = weights.tensors.fingerprint()
-        self.mean, self.std = weights.mean, weights.std
-        self.tokenizer = Tokenizer(files.tokenizer)
-        self.visual = VisionTransformer(weights, dtype).to(device)
+        self.fingerprint = weights.fingerprint
+        self.mean, self.std = weights.preprocessing.mean, weights.preprocessing.std
+        self.interpolation = weights.preprocessing.interpolation
+        self.tokenizer = Tokenizer(files.tokenizer or standard_tokenizer())
+        self.tokenizer.check(len(weights.tensors["token_embedding.weight"]), weights.end_token)
+        visual = ResNet(weights, dtype) if weights.is_resnet else VisionTransformer(weights, dtype)
+        self.visual: VisionTransformer | ResNet = visual.to(device)
         self.text = TextEncoder(weights, self.tokenizer.end, dtype).to(device)
         self.logit_scale = weights.tensors["logit_scale"].float().exp().item()
 
@@ -105,7 +109,8 @@ def load_clip(
 ) -> CLIP:
     """The backbone of that name, path or repository id. Runs that follow each other in one process share it."""
     files = find_files(name)
-    stamp = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in vars(files).values()]
+    present = filter(None, vars(files).values())
+    stamp = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in present]
     return _load(files, repr(stamp), torch.device(device), dtype)
 
 

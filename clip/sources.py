@@ -1,8 +1,12 @@
 """Finding a backbone's files, on disk or on the Hugging Face hub."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from coopkit.clip.architecture import has_key, read_architecture
+from coopkit.clip.hub import cached, fetch
 from coopkit.utils.errors import ModelError, unknown_name
 
 DEFAULT_BACKBONE = "ViT-B/16"
@@ -11,45 +15,97 @@ BACKBONES = {
     "ViT-B/32": "timm/vit_base_patch32_clip_224.openai",
     "ViT-L/14": "timm/vit_large_patch14_clip_224.openai",
     "ViT-L/14@336px": "timm/vit_large_patch14_clip_336.openai",
+    "RN50": "timm/resnet50_clip.openai",
+    "RN101": "timm/resnet101_clip.openai",
 }
-WEIGHTS, CONFIG, TOKENIZER = "open_clip_model.safetensors", "open_clip_config.json", "tokenizer.json"
+TOKENIZER = "tokenizer.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+Find = Callable[..., Path | None]  # the first of some file names that exists
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: str
+    weights: tuple[str, ...]
+    preprocessing: tuple[str, ...] = ()
+
+    def find_config(self, find: Find) -> Path | None:
+        """Many programs, timm among them, call their own file config.json."""
+        file = find(self.config)
+        return file if file and (self is OPEN_CLIP or has_key(file, "model_type")) else None
+
+
+OPEN_CLIP = Layout("open_clip_config.json", ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"))
+TRANSFORMERS = Layout(
+    "config.json", ("model.safetensors", "pytorch_model.bin"), ("processor_config.json", "preprocessor_config.json")
+)
+LAYOUTS = (OPEN_CLIP, TRANSFORMERS)
 
 
 @dataclass(frozen=True)
 class Files:
+    """Only the weights are sure to be there. `read_weights` knows when it can do without the others."""
+
     weights: Path
-    config: Path
-    tokenizer: Path
+    config: Path | None = None
+    tokenizer: Path | None = None
+    preprocessing: Path | None = None
 
 
 def is_local(name: str) -> bool:
-    return name not in BACKBONES and Path(name).expanduser().exists()
+    return bool(name) and name not in BACKBONES and Path(name).expanduser().exists()
 
 
 def find_files(name: str) -> Files:
     """`name` is one of `BACKBONES`, a local file or folder, or a repository id."""
     if is_local(name):
-        path = Path(name).expanduser()
-        folder = path if path.is_dir() else path.parent
-        files = Files(folder / WEIGHTS if path.is_dir() else path, folder / CONFIG, folder / TOKENIZER)
-        if missing := [file.name for file in vars(files).values() if not file.is_file()]:
-            raise ModelError(f"The backbone in {folder} lacks {' and '.join(missing)}. Copy that beside the weights.")
-        return files
-    if name not in BACKBONES and (name.count("/") != 1 or name.lower().startswith(("vit-", ".", "/", "~"))):
+        return _on_disk(Path(name).expanduser())
+    if name.startswith((".", "/", "~")) or name.endswith(WEIGHT_SUFFIXES):
+        raise ModelError(f"The backbone {name} does not exist. Check the path.")
+    if name not in BACKBONES and (name.count("/") != 1 or name.lower().startswith("vit-")):
         raise ModelError(f"{unknown_name('backbone', name, BACKBONES)} No such file or folder exists either.")
-    config, tokenizer, weights = (_fetch(BACKBONES.get(name, name), file) for file in (CONFIG, TOKENIZER, WEIGHTS))
-    return Files(weights, config, tokenizer)
+    return _on_hub(BACKBONES.get(name, name))
 
 
-def _fetch(repository: str, file: str) -> Path:
-    """A cached file is used without asking the hub, so that runs start fast and work offline."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def standard_tokenizer() -> Path:
+    """The tokenizer that all of OpenAI's CLIPs share, and that open_clip uses unless a config names another."""
+    found = [cached(repository, TOKENIZER) for repository in BACKBONES.values()]
+    if file := next(filter(None, found), None) or fetch(BACKBONES[DEFAULT_BACKBONE], TOKENIZER):
+        return file
+    raise ModelError(f"The weights have no tokenizer. Put CLIP's {TOKENIZER} beside them.")
 
-    try:
-        cached = try_to_load_from_cache(repository, file)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, file))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise ModelError(
-            f"Cannot fetch {file} of {repository} from huggingface.co ({type(error).__name__}). Check the name and the "
-            "connection, or download the repository elsewhere and give its folder as MODEL.BACKBONE.NAME."
-        ) from error
+
+def _on_disk(path: Path) -> Files:
+    folder = path if path.is_dir() else path.parent
+
+    def find(*names: str) -> Path | None:
+        return next((folder / name for name in names if (folder / name).is_file()), None)
+
+    usual = [name for layout in LAYOUTS for name in layout.weights]
+    weights = find(*usual) if path.is_dir() else path
+    if weights is None:
+        raise ModelError(f"The folder {path} holds none of {', '.join(usual)}. Give the weights file itself.")
+    layouts = sorted(LAYOUTS, key=lambda layout: weights.name not in layout.weights)
+    return _with_companions(weights, next((layout for layout in layouts if layout.find_config(find)), layouts[0]), find)
+
+
+def _on_hub(repository: str) -> Files:
+    """A layout whose weights are cached comes first, so that runs start fast and work offline."""
+    find = partial(fetch, repository)
+    for layout in sorted(LAYOUTS, key=lambda layout: not cached(repository, *layout.weights)):
+        if config := layout.find_config(find):
+            read_architecture(config)  # refuse before gigabytes are downloaded
+            if weights := find(*layout.weights):
+                return _with_companions(weights, layout, find)
+    raise ModelError(
+        f"The repository {repository} holds no CLIP with a config and one weights file, in open_clip's or "
+        "transformers' layout. Choose another."
+    )
+
+
+def _with_companions(weights: Path, layout: Layout, find: Find) -> Files:
+    preprocessing = find(*layout.preprocessing)
+    if preprocessing and not has_key(preprocessing, "image_processor", "image_mean", "size"):  # an older processor's
+        preprocessing = find(layout.preprocessing[-1])
+    return Files(weights, layout.find_config(find), find(TOKENIZER), preprocessing)

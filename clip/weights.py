@@ -4,16 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from coopkit.clip.sources import Files
+from coopkit.clip.architecture import Preprocessing, read_architecture, read_preprocessing
+from coopkit.clip.layouts import read_tensors
+from coopkit.clip.shapes import check_shapes
+from coopkit.clip.sources import OPEN_CLIP, TOKENIZER, TRANSFORMERS, Files
 from coopkit.utils.errors import ModelError
-from coopkit.utils.files import read_json
 
-OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
-OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
+OPENAI_RELEASES = {  # by fingerprint, each taken from the published weights
+    "4591459f82f439e3": "ViT-B/16",
+    "ae4dee6f5bb48a84": "ViT-B/32",
+    "bd0b561dd20ed17f": "ViT-L/14",
+    "be89af75da8911dc": "RN50",
+}
+OPENAI_HEAD_WIDTH, OPENAI_VOCABULARY = 64, 49408
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,6 @@ class Tensors:
     prefix: str = ""
 
     def __getitem__(self, name: str) -> Tensor:
-        if self.prefix + name not in self.all:
-            raise ModelError(
-                f"The weights have no tensor {self.prefix + name}: they are not a CLIP that coopkit knows."
-            )
         return self.all[self.prefix + name]
 
     def under(self, name: str) -> "Tensors":
@@ -37,7 +38,7 @@ class Tensors:
         """The parts `name`.0, `name`.1 and so on."""
         prefix = self.under(name).prefix
         count = len({key.removeprefix(prefix).split(".")[0] for key in self.all if key.startswith(prefix)})
-        return [self.under(f"{name}.{n}") for n in range(max(count, 1))]
+        return [self.under(f"{name}.{n}") for n in range(count)]
 
     def fingerprint(self) -> str:
         """Tells backbones apart wherever they are stored, from a sample of each tensor. Checkpoints record it."""
@@ -52,25 +53,69 @@ class Tensors:
 @dataclass(frozen=True)
 class Weights:
     tensors: Tensors
+    fingerprint: str
     quick_gelu: bool
     vision_heads: int
     text_heads: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    end_token: int
+    preprocessing: Preprocessing
+
+    @property
+    def is_resnet(self) -> bool:
+        return "visual.proj" not in self.tensors.all
 
 
 def read_weights(files: Files) -> Weights:
-    try:
-        tensors = Tensors(load_file(files.weights))
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read the weights {files.weights}: {error}. Download them again.") from error
-    config = read_json(files.config, "backbone config")
-    model, preprocessing = config["model_cfg"], config.get("preprocess_cfg", {})
+    """Nothing is guessed: what the files do not say is known only for OpenAI's releases."""
+    architecture = read_architecture(files.config) if files.config else None
+    tensors = Tensors(read_tensors(files.weights))
+    fingerprint = tensors.fingerprint()
+    release = OPENAI_RELEASES.get(fingerprint)
+    if files.config is None or architecture is None:
+        if release:
+            return _openai_release(tensors, fingerprint)
+        raise ModelError(
+            f"{files.weights} is none of OpenAI's {', '.join(OPENAI_RELEASES.values())}, and tensors do not tell their "
+            f"activation or preprocessing. Put the model's {OPEN_CLIP.config} beside it, or transformers' "
+            f"{TRANSFORMERS.config}, {TRANSFORMERS.preprocessing[-1]} and {TOKENIZER}."
+        )
+    check_shapes(tensors.all, architecture, files.weights, files.config)
+    if release and not architecture.quick_gelu:
+        raise ModelError(
+            f"{files.weights} is OpenAI's {release}, which was trained with QuickGELU, but {files.config.name} "
+            "asks for GELU. Correct that file or remove it."
+        )
+
+    preprocessing = architecture.preprocessing
+    # open_clip's config implies the standard tokenizer; transformers' says nothing about it.
+    if not (files.tokenizer or release or (preprocessing and architecture.vocabulary == OPENAI_VOCABULARY)):
+        raise ModelError(f"The weights {files.weights} have no tokenizer. Put the model's {TOKENIZER} beside them.")
+    if not preprocessing and files.preprocessing:
+        preprocessing = read_preprocessing(files.preprocessing, architecture.image_size)
+    if not (preprocessing or release):
+        raise ModelError(
+            f"The weights {files.weights} do not say how to prepare images. Put the model's "
+            f"{TRANSFORMERS.preprocessing[-1]} beside them: its processor's save_pretrained writes that."
+        )
     return Weights(
         tensors,
-        quick_gelu=model.get("quick_gelu", False),
-        vision_heads=len(tensors["visual.proj"]) // model["vision_cfg"].get("head_width", 64),
-        text_heads=model["text_cfg"].get("heads", 8),
-        mean=tuple(preprocessing.get("mean", OPENAI_MEAN)),
-        std=tuple(preprocessing.get("std", OPENAI_STD)),
+        fingerprint,
+        quick_gelu=architecture.quick_gelu,
+        vision_heads=architecture.vision.heads,
+        text_heads=architecture.text.heads,
+        end_token=architecture.end_token,
+        preprocessing=preprocessing or Preprocessing(),
+    )
+
+
+def _openai_release(tensors: Tensors, fingerprint: str) -> Weights:
+    attending = tensors.under("visual" if "visual.proj" in tensors.all else "visual.attnpool")
+    return Weights(
+        tensors,
+        fingerprint,
+        quick_gelu=True,
+        vision_heads=attending["positional_embedding"].shape[1] // OPENAI_HEAD_WIDTH,
+        text_heads=tensors["positional_embedding"].shape[1] // OPENAI_HEAD_WIDTH,
+        end_token=len(tensors["token_embedding.weight"]) - 1,
+        preprocessing=Preprocessing(),
     )
