@@ -29,8 +29,8 @@ def setup_cfg(
 ) -> CfgNode:
     """A frozen, checked config. `overrides` maps dotted keys to values.
 
-    Later wins: defaults, the dataset file, `config_file` (or else the trainer's `recipe`), what the model in the
-    MODEL_DIR of `overrides` brings along, `overrides`.
+    Later wins: defaults; the shipped dataset config and the trainer's `recipe`, each unless its file is given; the
+    given files; what the model in the MODEL_DIR of `overrides` brings along; `overrides`.
     """
     files: Settings = {}
     for file in filter(None, (dataset_config_file, config_file)):
@@ -47,6 +47,9 @@ def setup_cfg(
     method.extend_cfg(cfg)
     if hasattr(dataset, "Config"):
         cfg.DATASET[dataset.__name__.upper()] = to_section(dataset.Config)
+    shipped = CONFIG_DIR / "datasets" / f"{dataset.config_name}.yaml"
+    if not dataset_config_file and shipped.is_file():
+        merge(cfg, read_settings(shipped))
     if not config_file:
         merge(cfg, read_settings(recipe_file(method, recipe, dataset)))
     merge(cfg, _without_other_trainers(files, method))

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable
 from hashlib import sha256
 from importlib.metadata import entry_points
@@ -24,6 +25,7 @@ class Registry(Generic[T]):
         self.package = package
         self._classes: dict[str, type[T]] = {}
         self._discovered = False
+        self._lock = threading.RLock()
 
     def register(self, force: bool = False) -> Callable[[C], C]:
         """A decorator that files a class under its own name."""
@@ -52,13 +54,14 @@ class Registry(Generic[T]):
         return self._classes[name]
 
     def _discover(self) -> None:
-        if self._discovered:
-            return
-        self._discovered = True
-        for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__):
-            importlib.import_module(f"{self.package}.{module.name}")
-        for entry_point in entry_points(group=self.package):
-            entry_point.load()
+        with self._lock:  # another thread must not see half of the classes
+            if self._discovered:
+                return
+            self._discovered = True
+            for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__):
+                importlib.import_module(f"{self.package}.{module.name}")
+            for entry_point in entry_points(group=self.package):
+                entry_point.load()
 
 
 def load_plugin(file: str | Path) -> None:
