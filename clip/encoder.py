@@ -1,6 +1,7 @@
 """What the image and the text encoder share: the read-out, work in chunks, and read-only prompts."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -63,6 +64,11 @@ class Encoder(nn.Module):
     def project(self, x: Tensor) -> Tensor:
         """Final states [..., W] to features [..., D], not normalised."""
         return self.norm(x) @ self.projection
+
+    def trainable_top(self, layer: int) -> "Encoder":
+        """A copy of the layers from `layer` on, the final norm and the projection, for a method to train."""
+        layers = Transformer(list(self.transformer.blocks)[layer:])
+        return deepcopy(Encoder(layers, self.norm, self.projection.detach(), self.dtype)).requires_grad_()
 
     def in_chunks(self, encode: Callable[[slice], Tensor], count: int, tokens_each: int) -> Tensor:
         """`encode` over `count` inputs, a slice at a time, in bounded memory and with unchanged gradients."""

@@ -36,6 +36,12 @@ class PackedText:
         index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         return (index <= index[:, None]) & (index[:, None] < self.subtree_ends[rows, None])
 
+    def places_in(self, whole: "PackedText", texts: Tensor) -> Tensor:
+        """If these are the `texts` of `whole`: where each token stands in its flattened rows, [R, L]."""
+        places = self.tokens.new_zeros(self.tokens.numel() + 1)  # the last takes what padding writes
+        places[self.paths] = whole.paths[texts, : self.paths.shape[1]]
+        return places[:-1].view_as(self.tokens)
+
 
 def pack(texts: Sequence[Tokens], device: torch.device) -> PackedText:
     ranked = sorted(range(len(texts)), key=lambda i: tuple(texts[i]))

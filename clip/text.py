@@ -1,6 +1,6 @@
 """CLIP's text encoder, on packed text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,18 +37,21 @@ class TextEncoder(Encoder):
             raise ValueError("Deep prompts can only overwrite tokens that all texts share.")
         contexts = None if context is None else context.reshape(-1, *context.shape[-2:])
         copies = 1 if contexts is None else len(contexts)
-        row_count, length = text.tokens.shape
-
-        def encode(part: slice) -> Tensor:
-            index = torch.arange(part.start, part.stop, device=text.tokens.device)
-            rows = index % row_count
-            x = self.embed(text, rows, contexts, index // row_count)
-            mask = additive_mask(text.visible(rows), self.dtype)
-            return self.transformer(x, mask, deep=deep, deep_at=1, rows=text.end_tokens[rows])
-
-        states = self.in_chunks(encode, copies * row_count, length).view(copies, -1, self.width)
-        features = self.project(states.index_select(1, text.order))
+        features = _encode(self, text, lambda rows, which: self.embed(text, rows, contexts, which), copies, deep)
         return features[0] if context is None else features.view(*context.shape[:-2], len(text), -1)
+
+    @torch.no_grad()
+    def states_below(self, top: Encoder, text: PackedText) -> Tensor:
+        """The frozen states [R, L, W] that enter a `trainable_top`."""
+        layers = self.transformer.below(self.depth - top.depth)
+        return self.in_chunks(
+            lambda rows: layers(self.embed(text, rows), additive_mask(text.visible(rows), self.dtype)),
+            *text.tokens.shape,
+        )
+
+    def through(self, top: Encoder, text: PackedText, states: Tensor) -> Tensor:
+        """Features [C, D], not normalised, from the `states_below` that top."""
+        return _encode(top, text, lambda rows, _: states[rows])[0]
 
     def embed(
         self, text: PackedText, rows: Tensor | slice, contexts: Tensor | None = None, which: Tensor | None = None
@@ -78,3 +81,23 @@ class TextEncoder(Encoder):
 
         states = self.in_chunks(encode, *text.tokens.shape).flatten(0, 1)[text.order]
         return Memory(F.normalize(self.project(states), dim=-1), [layer.flatten(0, 1) for layer in kept], text.paths)
+
+
+def _encode(
+    encoder: Encoder,
+    text: PackedText,
+    inputs: Callable[[Tensor, Tensor], Tensor],
+    copies: int = 1,
+    deep: Sequence[Tensor] = (),
+) -> Tensor:
+    """Features [copies, C, D]. `inputs` gives the first layer's input for some rows, each of some copy."""
+    row_count, length = text.tokens.shape
+
+    def encode(part: slice) -> Tensor:
+        index = torch.arange(part.start, part.stop, device=text.tokens.device)
+        rows = index % row_count
+        x, mask = inputs(rows, index // row_count), additive_mask(text.visible(rows), encoder.dtype)
+        return encoder.transformer(x, mask, deep=deep, deep_at=1, rows=text.end_tokens[rows])
+
+    states = encoder.in_chunks(encode, copies * row_count, length).view(copies, -1, encoder.width)
+    return encoder.project(states.index_select(1, text.order))

@@ -65,6 +65,9 @@ class Transformer(nn.Module):
     def from_tensors(cls, tensors: Tensors, heads: int, quick_gelu: bool, dtype: torch.dtype) -> "Transformer":
         return cls([Block(layer, heads, quick_gelu, dtype) for layer in tensors.numbered("resblocks")])
 
+    def below(self, layer: int) -> "Transformer":
+        return Transformer(list(self.blocks)[:layer])
+
     def forward(
         self,
         x: Tensor,

@@ -44,9 +44,13 @@ class VisionTransformer(Encoder):
         count, length, _ = tokens.shape
         if prompts:
             tokens = torch.cat([tokens, self.enter(prompts[0]).expand(count, -1, -1)], dim=1)
-        class_token = tokens.new_zeros(count, 1, dtype=torch.long)
-        states = self.transformer(tokens, deep=prompts[1:], deep_at=length, record=record, rows=class_token)
+        states = self.transformer(tokens, deep=prompts[1:], deep_at=length, record=record, rows=_class_token(tokens))
         return self.project(states[:, 0])
+
+    def through(self, top: Encoder, tokens: Tensor) -> Tensor:
+        """Features [B, D], not normalised, with a `trainable_top` in place of the upper layers."""
+        states = self.transformer.below(self.depth - top.depth)(tokens)
+        return top.project(top.transformer(states, rows=_class_token(states))[:, 0])
 
     @torch.no_grad()
     def remember(self, tokens: Tensor) -> Memory:
@@ -55,3 +59,7 @@ class VisionTransformer(Encoder):
         features = F.normalize(self(tokens, record=record), dim=-1)
         rows = torch.arange(tokens.shape[:2].numel(), device=tokens.device).view(tokens.shape[:2])
         return Memory(features, [layer.flatten(0, 1) for layer in record], rows)
+
+
+def _class_token(tokens: Tensor) -> Tensor:
+    return tokens.new_zeros(len(tokens), 1, dtype=torch.long)

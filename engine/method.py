@@ -1,6 +1,6 @@
 """What a method tells the engine: its parameters, its logits and its loss."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from coopkit.clip import CLIP, Images
+from coopkit.clip.vision import VisionTransformer
 from coopkit.datasets import Datum
 from coopkit.engine.classes import Classes
 from coopkit.engine.options import from_section, to_section
+from coopkit.utils.errors import ConfigError
 from coopkit.utils.registry import Registry
+
+Labelled = Iterable[tuple[Images, Tensor]]  # batches of images, with their labels
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,10 @@ class Method(nn.Module):
     section: ClassVar[str] = "METHOD"  # by default the class name in upper case
     checkpoint_name: ClassVar[str] = "prompt_learner"  # the checkpoints' folder
     trainable: ClassVar[bool] = True
+    has_epochs: ClassVar[bool] = True  # if not, `fit` takes the place of the training loop
     uses_descriptions: ClassVar[bool] = False
+    templates: ClassVar[Mapping[str, str]] = {}  # by config name, or "*" for all: in place of the dataset's template
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # what its authors' checkpoints hold, and their code never reads
     class_specific: bool = False  # whether what it learns belongs to its training classes alone
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -64,6 +71,16 @@ class Method(nn.Module):
 
     # The model
 
+    @property
+    def vit(self) -> VisionTransformer:
+        """The image encoder, for a method that works inside it."""
+        if not isinstance(self.clip.visual, VisionTransformer):
+            raise ConfigError(
+                f"{type(self).__name__} works on the tokens and layers of a vision transformer, and this backbone is a "
+                "ResNet. Choose a ViT as MODEL.BACKBONE.NAME, or a method that leaves images alone, such as CoOp."
+            )
+        return self.clip.visual
+
     def build_model(self) -> None:
         """Make the parameters, and whatever stays fixed for these classes."""
 
@@ -77,6 +94,10 @@ class Method(nn.Module):
     def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
         """Logits, [B, C]."""
         return self.clip.logit_scale * self.image_features(images) @ class_features.T
+
+    def authors_tensors(self) -> dict[str, Tensor]:
+        """All that it learns, as views, under the names that the checkpoints of its authors' code use."""
+        return self.state_dict()
 
     # Training
 
@@ -100,6 +121,10 @@ class Method(nn.Module):
     def epoch_weights(self, epochs: int) -> Tensor | None:
         """Each epoch's share [epochs] in the final parameters, or None for the last epoch's alone."""
         return None
+
+    def fit(self, train: Labelled, val: Labelled) -> None:
+        """Without epochs: set the parameters from one pass over images that are not augmented. `val` may be empty."""
+        raise NotImplementedError
 
     # Evaluation
 

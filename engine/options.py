@@ -1,7 +1,7 @@
 """A method's or a dataset's own keys: a dataclass on its side, a section of the config on the user's."""
 
 from collections.abc import Mapping
-from dataclasses import field, fields
+from dataclasses import Field, field, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from yacs.config import CfgNode
@@ -18,14 +18,14 @@ def option(default: T, *, minimum: float | None = None, affects_results: bool = 
 
 def to_section(options: type) -> CfgNode:
     defaults = options()
-    return CfgNode({f.name.upper(): getattr(defaults, f.name) for f in fields(options)})
+    return CfgNode({_key(f): getattr(defaults, f.name) for f in fields(options)})
 
 
 def from_section(options: type[T], section: Mapping[str, Any], prefix: str) -> T:
     hints = get_type_hints(options)
     values = {}
     for f in fields(options):  # type: ignore[arg-type]
-        key, value, hint = f"{prefix}.{f.name.upper()}", section[f.name.upper()], hints[f.name]
+        key, value, hint = f"{prefix}.{_key(f)}", section[_key(f)], hints[f.name]
         admitted = get_args(hint) or (hint,)
         if get_origin(hint) is Literal:
             if value not in admitted:
@@ -41,4 +41,8 @@ def from_section(options: type[T], section: Mapping[str, Any], prefix: str) -> T
 
 
 def keys_without_effect(options: type, prefix: str) -> set[str]:
-    return {f"{prefix}.{f.name.upper()}" for f in fields(options) if not f.metadata.get("affects_results", True)}
+    return {f"{prefix}.{_key(f)}" for f in fields(options) if not f.metadata.get("affects_results", True)}
+
+
+def _key(f: Field[Any]) -> str:
+    return f.name.rstrip("_").upper()  # a keyword such as `lambda` needs the underscore

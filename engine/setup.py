@@ -51,7 +51,7 @@ def setup_cfg(
     if not dataset_config_file and shipped.is_file():
         merge(cfg, read_settings(shipped))
     if not config_file:
-        merge(cfg, read_settings(recipe_file(method, recipe, dataset)))
+        merge(cfg, read_settings(recipe_file(method, recipe, dataset, given.get("DATASET.NUM_SHOTS", -1))))
     merge(cfg, _without_other_trainers(files, method))
     merge(cfg, _inherited(saved, method, dataset))
     merge(cfg, dict(overrides))
@@ -65,17 +65,17 @@ def setup_cfg(
     return cfg
 
 
-def recipe_file(method: type[Method], recipe: str, dataset: type[DatasetBase]) -> Path:
-    """configs/trainers/<Trainer>/<recipe>.yaml, or <recipe>.<dataset>.yaml where the paper makes an exception.
+def recipe_file(method: type[Method], recipe: str, dataset: type[DatasetBase], shots: int | str = -1) -> Path:
+    """configs/trainers/<Trainer>/<recipe>.yaml, or the paper's exception: <recipe>.<dataset or "4shots">.yaml.
 
     A method without recipes of its own has those of its parent class, and in the end default.yaml.
     """
     folder = next((RECIPES / cls.__name__ for cls in method.__mro__ if (RECIPES / cls.__name__).is_dir()), None)
     if folder is None:
         return RECIPES / "default.yaml"
-    for file in (f"{recipe}.{dataset.config_name}.yaml", f"{recipe}.yaml", "default.yaml"):
-        if (folder / file).is_file():
-            return folder / file
+    for stem in (f"{recipe}.{dataset.config_name}", f"{recipe}.{shots}shots", recipe, "default"):
+        if (file := folder / f"{stem}.yaml").is_file():
+            return file
     raise unknown_name(f"{method.__name__} recipe", recipe, {file.name.split(".")[0] for file in folder.glob("*.yaml")})
 
 

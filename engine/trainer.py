@@ -5,6 +5,7 @@ import platform
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from coopkit.clip import load_clip
+from coopkit.clip import Images, load_clip
 from coopkit.datasets import DatasetBase, Datum, build_dataset
 from coopkit.engine import checkpoint, metrics
 from coopkit.engine import run_folder as files
@@ -23,13 +24,13 @@ from coopkit.engine.defaults import NO_EFFECT_ON_RESULTS
 from coopkit.engine.device import DTYPES, device_name, pick_device, pick_precision, seeded
 from coopkit.engine.evaluation import Evaluation, evaluate, evenly_spaced
 from coopkit.engine.loading import Loader
-from coopkit.engine.method import TRAINER_REGISTRY, Method
+from coopkit.engine.method import TRAINER_REGISTRY, Labelled, Method
 from coopkit.engine.options import keys_without_effect
 from coopkit.engine.run_folder import RunFolder, digest_of, digest_of_images
 from coopkit.engine.training import Progress, Training
 from coopkit.utils.errors import RunError, unknown_name
 from coopkit.utils.files import atomic_write, write_json, write_text
-from coopkit.utils.logs import clock, log
+from coopkit.utils.logs import clock, log, progress_bar
 
 
 class Trainer:
@@ -43,9 +44,14 @@ class Trainer:
         self.models = self.folder / self.method_class.checkpoint_name
         self.dataset = dataset or build_dataset(cfg)
         self.classes = classes_of(self.dataset, cfg, self.method_class.uses_descriptions)
+        templates = self.method_class.templates
+        if not cfg.DATASET.PROMPT and (template := templates.get(self.classes.dataset) or templates.get("*")):
+            self.classes = replace(self.classes, template=template)
         self.tests = cfg.EVAL_ONLY or not cfg.TEST.NO_TEST
         self.train_items = [] if cfg.EVAL_ONLY else self.dataset.split("train")
-        self.val_items = self.dataset.split("val") if self.train_items and cfg.TEST.FINAL_MODEL == "best_val" else []
+        self.keeps_best = self.method_class.has_epochs and cfg.TEST.FINAL_MODEL == "best_val"
+        validates = self.train_items and (self.keeps_best or (not self.method_class.has_epochs and self.dataset.val))
+        self.val_items = self.dataset.split("val") if validates else []
         self.test_items = evenly_spaced(self.dataset.split(cfg.TEST.SPLIT), cfg.TEST.MAX_IMAGES) if self.tests else []
         source = cfg.MODEL_DIR if cfg.EVAL_ONLY else cfg.MODEL.INIT_WEIGHTS
         self.source = find_checkpoint(source, cfg.LOAD_EPOCH) if source else None
@@ -111,20 +117,38 @@ class Trainer:
         return results
 
     def _train(self) -> float:
+        write_text(self.folder / files.SHOTS, "".join(f"{item.impath}\n" for item in self.train_items))
+        seconds = self._run_epochs() if self.model.has_epochs else self._fit()
+        log.info("Finish training")
+        final = checkpoint.BEST if self.keeps_best else checkpoint.file_name(self.cfg.OPTIM.MAX_EPOCH)
+        write_text(self.models / checkpoint.POINTER, f"{final}\n")
+        log.info("Deploy the model with the best val performance" if self.keeps_best else "Deploy the last-epoch model")
+        read_checkpoint(self.models / final).load_into(self.model, self.models / final)
+        return seconds
+
+    def _fit(self) -> float:
+        started, epoch = time.monotonic(), self.cfg.OPTIM.MAX_EPOCH
+
+        def batches(items: Sequence[Datum]) -> Labelled:
+            with progress_bar("encoding", len(items), 0, "image") as bar:
+                for batch in self.test_loader(items):
+                    yield Images(self.clip, batch["img"]), batch["label"]
+                    bar.update(len(batch["label"]))
+
+        with seeded(self.cfg.SEED, "fit"):
+            self.model.fit(batches(self.train_items), batches(self.val_items) if self.val_items else ())
+        self._save(checkpoint.file_name(epoch), epoch)
+        return time.monotonic() - started
+
+    def _run_epochs(self) -> float:
         cfg, state = self.cfg, self.folder / files.TRAINING_STATE
         loader = Loader(cfg, self.clip, train=True)
         training = Training(self.model, self.train_items, loader, cfg, self.folder.board, state)
-        write_text(self.folder / files.SHOTS, "".join(f"{item.impath}\n" for item in self.train_items))
         if state.is_file():
             training.resume(state)
         elif cfg.RESUME:
             self._take_over(RunFolder(cfg.RESUME), training)
         training.run(self._after_epoch)
-        log.info("Finish training")
-        final = checkpoint.BEST if self.val_items else checkpoint.file_name(cfg.OPTIM.MAX_EPOCH)
-        write_text(self.models / checkpoint.POINTER, f"{final}\n")
-        log.info("Deploy the model with the best val performance" if self.val_items else "Deploy the last-epoch model")
-        read_checkpoint(self.models / final).load_into(self.model, self.models / final)
         return training.progress.seconds
 
     def _take_over(self, other: RunFolder, training: Training) -> None:
