@@ -10,6 +10,7 @@ from torch import Tensor
 from coopkit.clip import Images
 from coopkit.engine import TRAINER_REGISTRY, Method
 from coopkit.engine.options import option
+from coopkit.trainers.parts.deep import prompted_features, visual_prompts
 from coopkit.trainers.parts.guidance import mean_kl, semantic_anchors
 from coopkit.trainers.parts.prompts import gaussian_weights, layer_prompts, phrase_prompts, random_prompts
 
@@ -50,7 +51,7 @@ class DZGCoOp(Method):
         }
         self.ctx = torch.nn.ParameterDict({branch: contexts[branch] for branch in self.branches})
         self.text_prompts = layer_prompts(clip.text, options.n_ctx_text, options.prompt_depth_text, first=1)
-        self.visual_prompts = layer_prompts(clip.visual, options.n_ctx_vision, options.prompt_depth_vision)
+        self.visual_prompts = visual_prompts(self, options.n_ctx_vision, options.prompt_depth_vision)
         self.text = clip.pack(self.classes.prompts("{}."), learned=options.n_ctx_text)
         self.anchors = semantic_anchors(clip, self.classes)  # [C, D]
 
@@ -59,7 +60,7 @@ class DZGCoOp(Method):
         return F.normalize(self.clip.text(self.text, contexts, self.text_prompts.unbind()), dim=-1)  # [branches, C, D]
 
     def image_features(self, images: Images) -> Tensor:
-        return F.normalize(self.clip.visual(images.tokens, self.visual_prompts.unbind()), dim=-1)
+        return prompted_features(self, images, self.visual_prompts)
 
     def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
         return self.fuse(images, self.image_features(images), class_features)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from coopkit.clip import Auxiliary, Encoder, Images, Memory
+from coopkit.clip import Auxiliary, Images, Memory
 from coopkit.engine import TRAINER_REGISTRY, Method
 from coopkit.engine.classes import PHOTO
 from coopkit.engine.options import option
@@ -33,8 +33,8 @@ class GPE(Method):
 
     def build_model(self) -> None:
         clip, options = self.clip, self.options
-        encoders = {"image": clip.visual, "text": clip.text}
-        prompted = {side: encoder for side, encoder in encoders.items() if options.modality in (side, "both")}
+        sides = [side for side in ("image", "text") if options.modality in (side, "both")]
+        prompted = {side: self.vit if side == "image" else clip.text for side in sides}
         group = torch.arange(options.groups, device=clip.device)
         main_group, aux_group = group.repeat_interleave(options.k), group[1:].repeat_interleave(options.k_aux)
         self.aux_masks = (main_group[:, None] == aux_group, aux_group[:, None] == aux_group)
@@ -45,12 +45,18 @@ class GPE(Method):
                 self.aux[side] = read_only_prompts(encoder, len(aux_group))
         self.text_memory = clip.text.remember(clip.pack(self.classes.prompts(PHOTO)))
 
-    def read(self, side: str, encoder: Encoder, memory: Memory) -> Tensor:
+    def image_memory(self, images: Images) -> Memory:
+        """Without image prompts only the features are needed, and any backbone has those."""
+        if "image" in self.main:
+            return self.vit.remember(images.tokens)
+        return Memory(images.features, [], torch.empty(len(images), 0))
+
+    def read(self, side: str, memory: Memory) -> Tensor:
         """The main prompts' features [N, groups x K, D], not normalised. A side without prompts has CLIP's own."""
         if side not in self.main:
             return memory.features[:, None].expand(-1, self.options.groups * self.options.k, -1)
         auxiliary = Auxiliary(self.aux[side], *self.aux_masks, self.options.aux_reads_input) if self.aux else None
-        return encoder.read(memory, self.main[side], auxiliary)
+        return (self.vit if side == "image" else self.clip.text).read(memory, self.main[side], auxiliary)
 
     def members(self, features: Tensor, memory: Memory) -> Tensor:
         """The ensemble's unit features [N, members, D]; their mean where that stands for them all."""
@@ -60,11 +66,11 @@ class GPE(Method):
         return members.mean(1, keepdim=True) if self.options.ensemble == "logits" else members
 
     def class_features(self) -> Tensor:
-        return self.members(self.read("text", self.clip.text, self.text_memory), self.text_memory)
+        return self.members(self.read("text", self.text_memory), self.text_memory)
 
     def image_features(self, images: Images) -> Tensor:
-        memory = self.clip.visual.remember(images.tokens)
-        return self.members(self.read("image", self.clip.visual, memory), memory)
+        memory = self.image_memory(images)
+        return self.members(self.read("image", memory), memory)
 
     def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
         pairs = self.clip.logit_scale * torch.einsum("bid,cjd->bijc", self.image_features(images), class_features)
@@ -72,10 +78,7 @@ class GPE(Method):
 
     def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         options = self.options
-        features = {
-            "image": self.read("image", self.clip.visual, self.clip.visual.remember(images.tokens)),
-            "text": self.read("text", self.clip.text, self.text_memory),
-        }
+        features = {"image": self.read("image", self.image_memory(images)), "text": self.read("text", self.text_memory)}
         image, text = (F.normalize(f, dim=-1).unflatten(1, (options.groups, options.k)) for f in features.values())
         if options.pairing == "group":  # the mean of K x K cosines is the product of two means
             cosines = torch.einsum("bgd,cgd->gbc", image.mean(2), text.mean(2))

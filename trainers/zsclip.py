@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from coopkit.engine import TRAINER_REGISTRY, Method
+from coopkit.trainers.parts.guidance import ENSEMBLE, template_anchors
 
 
 @TRAINER_REGISTRY.register()
@@ -13,3 +14,12 @@ class ZeroshotCLIP(Method):
 
     def class_features(self) -> Tensor:
         return self.clip.encode_text(self.classes.prompts())
+
+
+@TRAINER_REGISTRY.register()
+class ZeroshotCLIP2(ZeroshotCLIP):
+    """Each class is the mean over seven templates and, except on ImageNet, the dataset's own."""
+
+    def class_features(self) -> Tensor:
+        templates = ENSEMBLE if self.classes.dataset == "imagenet" else (*ENSEMBLE, self.classes.template)
+        return template_anchors(self.clip, self.classes, templates)

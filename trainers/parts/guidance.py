@@ -1,9 +1,11 @@
 """Frozen CLIP as a teacher."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from coopkit.clip import CLIP
+from coopkit.clip import CLIP, Images
 from coopkit.engine.classes import PHOTO, Classes, fill
 from coopkit.utils.logs import log
 
@@ -16,6 +18,12 @@ ENSEMBLE = (  # the seven templates that CLIP's authors selected
     "art of the {}.",
     "a photo of the small {}.",
 )
+
+
+def template_anchors(clip: CLIP, classes: Classes, templates: Sequence[str], normalize: bool = True) -> Tensor:
+    """Each class's mean feature over the templates, at unit length, [C, D]. `normalize` applies before the mean."""
+    ensembles = [[fill(template, words) for template in templates] for words in classes.words]
+    return F.normalize(clip.encode_ensembles(ensembles, normalize), dim=-1)
 
 
 def semantic_anchors(clip: CLIP, classes: Classes) -> Tensor:
@@ -37,7 +45,12 @@ def semantic_anchors(clip: CLIP, classes: Classes) -> Tensor:
     return F.normalize(clip.encode_ensembles(ensembles), dim=-1)
 
 
-def mean_kl(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+def mean_kl(logits: Tensor, teacher: Tensor) -> Tensor:
     """KL(teacher || student) of [B, C] logits, divided by B x C."""
-    pointwise = F.kl_div(logits.log_softmax(-1), teacher_logits.log_softmax(-1), log_target=True, reduction="none")
+    pointwise = F.kl_div(logits.log_softmax(-1), teacher.log_softmax(-1), log_target=True, reduction="none")
     return pointwise.mean()
+
+
+def teacher_logits(images: Images, anchors: Tensor) -> Tensor:
+    """Frozen CLIP's logits [B, C] for unit class features [C, D]."""
+    return images.clip.logit_scale * images.features @ anchors.T

@@ -12,10 +12,14 @@ def random_prompts(*shape: int) -> nn.Parameter:
     return nn.Parameter(0.02 * torch.randn(shape))
 
 
-def layer_prompts(encoder: Encoder, length: int, depth: int, first: int = 0) -> nn.Parameter:
-    """Random prompts [depth - first, length, W] for the layers from `first` up to `depth`."""
+def check_depth(encoder: Encoder, depth: int) -> None:
     if depth > encoder.depth:
         raise ConfigError(f"A prompt depth of {depth} exceeds this encoder's {encoder.depth} layers. Lower the depth.")
+
+
+def layer_prompts(encoder: Encoder, length: int, depth: int, first: int = 0) -> nn.Parameter:
+    """Random prompts [depth - first, length, W] for the layers from `first` up to `depth`."""
+    check_depth(encoder, depth)
     return random_prompts(depth - first, length, encoder.width)
 
 

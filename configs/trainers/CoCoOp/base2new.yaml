@@ -1,0 +1,1 @@
+_BASE_: vit_b16_c4_ep10_batch1_ctxv1.yaml

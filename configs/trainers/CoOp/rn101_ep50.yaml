@@ -1,0 +1,3 @@
+_BASE_: rn101.yaml
+OPTIM:
+  MAX_EPOCH: 50

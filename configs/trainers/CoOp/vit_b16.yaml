@@ -1,0 +1,9 @@
+_BASE_: ../default.yaml
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 32
+OPTIM:
+  LR: 0.002
+  MAX_EPOCH: 200
+TRAIN:
+  PRINT_FREQ: 5

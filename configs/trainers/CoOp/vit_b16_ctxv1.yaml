@@ -1,0 +1,4 @@
+_BASE_: vit_b16.yaml
+TRAINER:
+  COOP:
+    CTX_INIT: a photo of a

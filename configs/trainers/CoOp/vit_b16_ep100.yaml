@@ -1,0 +1,3 @@
+_BASE_: vit_b16.yaml
+OPTIM:
+  MAX_EPOCH: 100

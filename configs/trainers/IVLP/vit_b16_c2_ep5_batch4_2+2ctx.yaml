@@ -1,0 +1,10 @@
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.0035
+  MAX_EPOCH: 5
+TRAINER:
+  IVLP:
+    N_CTX_VISION: 2
+    N_CTX_TEXT: 2
+    PROMPT_DEPTH_VISION: 12
+    PROMPT_DEPTH_TEXT: 12

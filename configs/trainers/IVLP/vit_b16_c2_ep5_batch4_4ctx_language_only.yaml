@@ -1,0 +1,10 @@
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.0025
+  MAX_EPOCH: 5
+TRAINER:
+  IVLP:
+    N_CTX_VISION: 0
+    N_CTX_TEXT: 4
+    PROMPT_DEPTH_VISION: 0
+    PROMPT_DEPTH_TEXT: 12

@@ -1,0 +1,14 @@
+_BASE_: ../default.yaml
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 128
+OPTIM:
+  LR: 0.002
+  MAX_EPOCH: 100
+TRAIN:
+  PRINT_FREQ: 5
+TRAINER:
+  COOP:
+    N_CTX: 4
+    CTX_INIT: true
+    W: 8.0

@@ -1,0 +1,1 @@
+_BASE_: vit_b16_ep100_ctxv1.yaml

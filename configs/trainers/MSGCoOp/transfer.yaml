@@ -1,0 +1,4 @@
+_BASE_: vit_b16_ep100_ctxv1.yaml
+TRAINER:
+  COOP:
+    N_PROMPTS: 3

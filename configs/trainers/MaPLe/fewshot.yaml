@@ -1,0 +1,1 @@
+_BASE_: vit_b16_c2_ep5_batch4_2ctx.yaml

@@ -1,0 +1,1 @@
+_BASE_: main_K24.yaml

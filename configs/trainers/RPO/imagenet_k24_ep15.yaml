@@ -1,0 +1,3 @@
+_BASE_: main_K24.yaml
+OPTIM:
+  LR: 0.005

@@ -1,0 +1,7 @@
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.01
+  MAX_EPOCH: 15
+TRAINER:
+  RPO:
+    K: 24

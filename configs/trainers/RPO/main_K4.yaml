@@ -1,0 +1,4 @@
+_BASE_: main_K24.yaml
+TRAINER:
+  RPO:
+    K: 4

@@ -1,0 +1,1 @@
+_BASE_: imagenet_k24_ep15.yaml

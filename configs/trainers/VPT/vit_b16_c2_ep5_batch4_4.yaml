@@ -1,0 +1,8 @@
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.0025
+  MAX_EPOCH: 5
+TRAINER:
+  VPT:
+    N_CTX_VISION: 8
+    PROMPT_DEPTH_VISION: 12

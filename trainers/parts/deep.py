@@ -1,0 +1,37 @@
+"""Deep prompts: learned tokens that are replaced on entering each of an encoder's first layers."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from coopkit.clip import Images
+from coopkit.engine import Method
+from coopkit.trainers.parts.context import ContextMethod
+from coopkit.trainers.parts.prompts import layer_prompts, random_prompts
+
+LONGEST_PHRASE = 4  # a longer context starts at random
+
+
+class DeepContextMethod(ContextMethod):
+    """Learns `ctx` for the text encoder's first layer, and `text_prompts` for the next ones."""
+
+    def learn_text_prompts(self, length: int, depth: int, phrase: str) -> None:
+        self.learn_context(length, phrase if length <= LONGEST_PHRASE else "", covered=length)
+        self.text_prompts = layer_prompts(self.clip.text, length, depth, first=1)
+
+    def class_features(self) -> Tensor:
+        return F.normalize(self.encode_classes(self.ctx, self.text_prompts.unbind()), dim=-1)
+
+
+def visual_prompts(method: Method, length: int, depth: int) -> nn.Parameter:
+    """Random prompts [depth, length, W]. Without any, every backbone will do."""
+    return layer_prompts(method.vit, length, depth) if length and depth else random_prompts(0)
+
+
+def prompted_features(method: Method, images: Images, prompts: Tensor) -> Tensor:
+    """Unit features [B, D] under visual prompts [depth, length, W]."""
+    return F.normalize(method.vit(images.tokens, prompts.unbind()), dim=-1) if len(prompts) else images.features
+
+
+def by_layer(encoder: str, first: str, prompts: list[Tensor]) -> dict[str, Tensor]:
+    """Each layer's prompts under their name in the checkpoints of VPT, IVLP and PromptSRC."""
+    return {f"{encoder}.transformer.resblocks.{n}.VPT_shallow" if n else first: p for n, p in enumerate(prompts)}

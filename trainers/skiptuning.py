@@ -1,0 +1,99 @@
+"""Skip Tuning (arXiv 2412.11509)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from coopkit.clip import Encoder, Images
+from coopkit.engine import TRAINER_REGISTRY, Method
+from coopkit.engine.classes import PHOTO
+from coopkit.engine.options import option
+from coopkit.utils.errors import ConfigError
+
+ONE_CLASS_BATCHES_FROM = 4  # shots
+
+
+@TRAINER_REGISTRY.register()
+class SkipTuning(Method):
+    """No prompts: CLIP's upper layers are trained, at each step on the classes that lie nearest to the batch."""
+
+    @dataclass(frozen=True)
+    class Config:
+        start_layer: int | None = option(None, minimum=0)  # by default the middle of each encoder
+        top_ratio: float = option(0.5, minimum=0)
+        max_top: int = option(50, minimum=1)
+        lambda_: float = option(0.3, minimum=1e-3)
+
+    section = "SKIP"
+    checkpoint_name = "skip_tuning"
+    templates: ClassVar = {
+        **dict.fromkeys(("imagenet", "imagenetv2", "sun397"), PHOTO),
+        **dict.fromkeys(("caltech101", "dtd"), "itap of a {}."),
+        "oxford_flowers": "a close-up photo of a {}.",
+        "oxford_pets": "a bad photo of a {}, a type of pet.",
+        "stanford_cars": "a photo of the {}, a type of car.",
+        "fgvc_aircraft": "a bright photo of a {}, a type of aircraft.",
+        "food101": "a photo of the nice {}.",
+        "ucf101": "a photo of a {}, a type of sport.",
+        "imagenet_sketch": "a sketch of a {}.",
+        "imagenet_a": "a bad photo of a {}.",
+        "imagenet_r": "a rendition of a {}.",
+    }
+
+    def build_model(self) -> None:
+        clip = self.clip
+        self.image_top, self.text_top = self.top_of(self.vit), self.top_of(clip.text)
+        self.tokens = [clip.tokenize(text) for text in self.classes.prompts()]
+        self.text = clip.pack(self.tokens)
+        self.text_states = clip.text.states_below(self.text_top, self.text)
+        with torch.no_grad():
+            self.frozen_text = self.class_features()
+        self.kept_ranks = (torch.rand(len(self.tokens)) < self.chances()).to(clip.device)
+
+    def top_of(self, encoder: Encoder) -> Encoder:
+        layer = encoder.depth // 2 if self.options.start_layer is None else self.options.start_layer
+        if layer >= encoder.depth:
+            raise ConfigError(f"TRAINER.SKIP.START_LAYER is {layer}, but must be below {encoder.depth}.")
+        return encoder.trainable_top(layer)
+
+    def chances(self) -> Tensor:
+        """How likely each rank is to be kept, [C]: the first for certain, the others falling from 1 to 0."""
+        options, count = self.options, len(self.classes)
+        top = min(math.ceil(options.top_ratio * count), options.max_top, count)
+        decay, floor = (-torch.linspace(0, 5, count - top) / options.lambda_).exp(), math.exp(-5 / options.lambda_)
+        return torch.cat([torch.ones(top), (decay - floor) / (1 - floor)])
+
+    def class_features(self) -> Tensor:
+        return F.normalize(self.clip.text.through(self.text_top, self.text, self.text_states), dim=-1)
+
+    def image_features(self, images: Images) -> Tensor:
+        return F.normalize(self.vit.through(self.image_top, images.tokens), dim=-1)
+
+    def sample_classes(self, image: Tensor, labels: Tensor) -> Tensor:
+        nearness = (image @ self.frozen_text.T).amax(0).index_fill(0, labels, torch.inf)
+        return torch.cat([nearness.argsort(descending=True, stable=True)[self.kept_ranks], labels]).unique()
+
+    def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        image = self.image_features(images)
+        kept = self.sample_classes(image.detach(), labels)
+        text = self.clip.pack([self.tokens[label] for label in kept.tolist()])
+        states = self.text_states.flatten(0, 1)[text.places_in(self.text, kept)]
+        features = F.normalize(self.clip.text.through(self.text_top, text, states), dim=-1)
+        logits = image.new_full((len(image), len(self.classes)), -torch.inf)
+        logits[:, kept] = self.clip.logit_scale * image @ features.T
+        return logits, {"ce": F.cross_entropy(logits, labels)}
+
+    def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
+        members: dict[int, list[int]] = {}
+        for index, label in enumerate(labels):
+            members.setdefault(label, []).append(index)
+        shuffled = super().batches
+        if min(map(len, members.values())) < ONE_CLASS_BATCHES_FROM:
+            return shuffled(labels, batch_size)
+        batches = [[group[n] for n in batch] for group in members.values() for batch in shuffled(group, batch_size)]
+        return [batches[n] for n in torch.randperm(len(batches)).tolist()]
