@@ -1,1 +1,43 @@
-"""Teach CLIP new classes from a few images, or from none."""
+"""Teach CLIP new classes from a few images, or from none.
+
+    model = coopkit.fit("photos/")  # or coopkit.load(path), coopkit.zero_shot(["cat", "dog"])
+    model.predict(["a.jpg"])[0].label
+
+Each name is imported when it is first used, so that importing coopkit does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from coopkit.utils.errors import ConfigError, CoopkitError, DataError, ModelError, RunError
+
+__all__ = [
+    "Classifier",
+    "ConfigError",
+    "CoopkitError",
+    "DataError",
+    "Evaluation",
+    "HeldOut",
+    "ModelError",
+    "Prediction",
+    "RunError",
+    "Unreadable",
+    "fit",
+    "load",
+    "zero_shot",
+]
+
+if TYPE_CHECKING:
+    from coopkit.classifier import Classifier, load, zero_shot
+    from coopkit.fitting import fit
+    from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable
+else:  # out of a type checker's sight, so that it still finds misspelt names
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'coopkit' has no attribute {name!r}")
+        modules = (importlib.import_module(f"coopkit.{module}") for module in ("predictions", "classifier", "fitting"))
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

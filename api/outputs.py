@@ -1,0 +1,92 @@
+"""Writing for people and programs: never over an existing file, and with users' text kept as text."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coopkit.utils.errors import RunError
+
+if TYPE_CHECKING:
+    from coopkit.predictions import Prediction, Unreadable
+
+Row = dict[str, Any]
+WIDEST_COLUMN = 60
+
+
+def check_output(output: str | os.PathLike[str], overwrite: bool, inputs: Iterable[Any] = ()) -> Path:
+    """The path, if a file may be written there. `inputs` are paths, or None."""
+    path = Path(output).expanduser().absolute()
+    if os.path.realpath(path) in (os.path.realpath(name) for name in inputs if name):
+        raise RunError(f"{output} is an input too, and would be lost. Choose another output name.")
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path raises on a name that is too long)
+        raise RunError(f"{output} already exists, and is not a file. Choose another output name.")
+    if os.path.lexists(path) and not overwrite:
+        raise RunError(f"{output} already exists. Choose another output name, or pass --overwrite (overwrite=True).")
+    return path
+
+
+def printable(text: str) -> str:
+    """With escapes in the place of what would steer a terminal, or cannot be encoded."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """With an apostrophe before what could be taken for a formula, also where cells are split at semicolons."""
+    if re.fullmatch(r"[+-]\d+(\.\d+)?", text):
+        return text
+    return re.sub(r"""(^|;)(?=[\s"]*[=+\-@])""", r"\1'", printable(text))
+
+
+def columns(top_k: int, verified: bool) -> list[str]:
+    ranks = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
+    pairs = [f"{name}{rank}" for rank in ranks for name in ("prediction", "confidence")]
+    return ["path", *pairs, *["route"] * verified, "error"]
+
+
+def row_of(result: "Prediction | Unreadable", names: list[str]) -> Row:
+    """A value, or None, for each of `columns`."""
+    from coopkit.predictions import Unreadable
+
+    row: Row = dict.fromkeys(names) | {"path": result.path}
+    if isinstance(result, Unreadable):
+        return row | {"error": str(result.error)}
+    ranked = [name for name in names if name.startswith(("prediction", "confidence"))]
+    values = [value for label, confidence in result.top(len(ranked) // 2) for value in (label, round(confidence, 6))]
+    return row | dict(zip(ranked, values, strict=True)) | ({"route": result.route} if "route" in row else {})
+
+
+def jsonl_lines(rows: Iterable[Row]) -> Iterator[str]:
+    for row in rows:
+        yield json.dumps({name: value for name, value in row.items() if value is not None or name != "error"})
+
+
+def csv_lines(rows: Iterable[Row], names: list[str]) -> Iterator[str]:
+    yield ",".join(names)
+    for row in rows:
+        if row["path"].startswith(tuple("=+-@")):  # unlike an apostrophe, this leaves it the file's path
+            row = row | {"path": f"./{row['path']}"}
+        line = io.StringIO()
+        csv.writer(line).writerow(
+            spreadsheet_text(value) if isinstance(value, str) else value for value in row.values()
+        )
+        yield line.getvalue().removesuffix("\r\n")
+
+
+def table_lines(rows: Iterable[Row], names: list[str], paths: Iterable[str], classes: Iterable[str]) -> Iterator[str]:
+    """The widths come from all that may be shown, so that each row can be printed at once."""
+    longest = {"path": max(map(len, paths)), "prediction": max(map(len, classes))}
+    shown = [name for name in names if name != "error"]
+    widths = [max(len(name), min(longest.get(name.partition("_")[0], 0), WIDEST_COLUMN)) for name in shown]
+
+    def line(cells: Iterable[Any]) -> str:
+        texts = (f"{cell:.3f}" if isinstance(cell, float) else printable(cell) for cell in cells)
+        return "  ".join(map(str.ljust, texts, widths)).rstrip()
+
+    yield line(shown)
+    for row in rows:
+        yield line([row["path"], "(unreadable)"] if row["error"] else [row[name] for name in shown])

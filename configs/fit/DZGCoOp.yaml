@@ -1,0 +1,6 @@
+_BASE_: ../trainers/DZGCoOp/base2new.yaml
+INPUT:
+  RRCROP_SCALE: [0.5, 1.0]
+OPTIM:
+  MAX_EPOCH: 8
+  WARMUP_EPOCH: 0
