@@ -1,6 +1,5 @@
 """Loading a generative model, after checking that it suits the job and the machine."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,9 @@ from transformers import (
 )
 
 from coopkit.utils.errors import CoopkitError, ModelError
+from coopkit.utils.logs import log
 from coopkit.vlm.cpu import tune_image_encoder
 from coopkit.vlm.settings import SMALL_MODEL
-
-log = logging.getLogger("coopkit")
 
 HEADROOM = 1.1  # activations and the key-value cache, on top of the weights
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -17,6 +17,7 @@ from coopkit.vlm.settings import GeneratorSettings
 from coopkit.vlm.trie import Trie
 
 BATCH_CHARACTERS = 8000  # prompts that list hundreds of classes go in smaller batches
+SPARE_SCORES = 100  # more labels than this, and scores that nobody asked for would bloat the stored answers
 
 
 class LocalGenerator:
@@ -72,7 +73,8 @@ class LocalGenerator:
             search = None
             if trie.complete or text is None or match(text, question.labels) is None:
                 search = trie.beam_search(settings.beams, partial(reading.read, row))
-            replies.append(Reply(text, search, trie.likelihoods() if trie.complete else None))
+            scored = decoding == "score" or (trie.complete and len(question.labels) <= SPARE_SCORES)
+            replies.append(Reply(text, search, trie.likelihoods() if scored else None))
         return replies
 
     def _generate(self, inputs: Inputs, max_tokens: int) -> list[str]:

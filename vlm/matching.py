@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 FUZZY_RATIO = 0.85
-_ECHOED_PROBABILITY = re.compile(r"[(\[]?(?<![\d.])\d+(?:\.\d+)? ?%\W*$")
+_ECHOED_PROBABILITY = re.compile(r"(?:[(\[]?(?<![\d.])\d+(?:\.\d+)? ?%|\(\d+\.\d\))\W*$")  # 31.2% or (31.2)
 
 
 @lru_cache(maxsize=2**16)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 CANDIDATES = "{candidates}"
-PROMPT = "Classify the image as one of these: {candidates}.\nAnswer with the class name only."
+PROMPT = "Options: {candidates}.\nWhat is in the image? Answer with one of the options, and nothing else."
 
 ANSWER_MARK = "Answer:"
 THINK_FIRST = f'\nBefore that, reason briefly about what you see. Then write "{ANSWER_MARK}" and the class name.'

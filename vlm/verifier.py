@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
-from tqdm.auto import tqdm
 
+from coopkit.utils.logs import progress_bar
 from coopkit.vlm.generator import Generator, ImageSource, Question, Reply, open_generator
 from coopkit.vlm.matching import match
 from coopkit.vlm.prompts import question_text, spoken
@@ -31,7 +32,7 @@ class Answer:
     label: int | None  # None if a server named no candidate
     stage: str  # what settled it: exact, fuzzy, trie, score or none
     text: str | None  # the free answer
-    scores: dict[int, float] | None  # each candidate's log-likelihood
+    scores: dict[int, float] | None  # each candidate's log-likelihood, from a local verifier
     confidence: float | None = None  # from the decoding `score`
 
 
@@ -82,7 +83,6 @@ class Verifier:
     ) -> None:
         self.settings, self.device, self.dtype = settings, device, dtype
         self.store = AnswerStore(answers, identity_of(settings, str(dtype or "torch.float32"))) if answers else None
-        self.asked = 0  # questions that reached the generator
 
     @cached_property
     def generator(self) -> Generator:
@@ -122,8 +122,7 @@ class Verifier:
             replies = self._replies(list(asked.values()), notes, route if progress else None)
             for (row, question), reply in zip(asked.items(), replies, strict=True):
                 classes = _distinct(shortlists[row] if route == "verifier" else _ranked(priors[row]).tolist(), names)
-                weight = settings.prior_weight if route == "verifier" else 0.0
-                answers[row][route] = self._interpret(reply, question.labels, classes, priors[row], weight)
+                answers[row][route] = self._interpret(reply, question.labels, classes, priors[row], route)
         return [_decision(*parts) for parts in zip(routes, priors, shortlists, answers, strict=True)]
 
     def _verify(self, image: ImageSource, prior: np.ndarray, shortlist: list[int], names: list[str]) -> Question:
@@ -139,26 +138,25 @@ class Verifier:
         if missing:
             batches = self.generator.answer([questions[index] for index in missing], decoding)
             done = len(keys) - len(missing)
-            with tqdm(desc=title, total=len(keys), initial=done, unit="image", disable=None if title else True) as bar:
+            with progress_bar(title, len(keys), done) if title else nullcontext() as bar:
                 for batch in batches:
                     entries = [(keys[missing[i]], reply, notes[missing[i]]) for i, reply in batch.items()]
                     if store:
                         store.add(decoding, entries)
                     replies |= {key: reply for key, reply, _ in entries}
-                    self.asked += len(batch)
-                    bar.update(len(batch))
+                    if bar is not None:
+                        bar.update(len(batch))
         return [replies[key] for key in keys]
 
     def _interpret(
-        self, reply: Reply, labels: Sequence[str], classes: dict[str, int], prior: np.ndarray, prior_weight: float
+        self, reply: Reply, labels: Sequence[str], classes: dict[str, int], prior: np.ndarray, route: str
     ) -> Answer:
         """`labels` are in the order of the question, and `classes` in that of the prior."""
         decoding, ids = self.settings.decoding, [classes[label] for label in labels]
-        # A score for each of a thousand classes, for each image, would dwarf the rest of a run.
-        scores = dict(zip(ids, reply.scores, strict=True)) if reply.scores and len(ids) <= 100 else None
+        scores = dict(zip(ids, reply.scores, strict=True)) if reply.scores and route == "verifier" else None
         if decoding == "score":
             assert reply.scores is not None
-            shares = posterior(reply.scores, prior[ids], prior_weight)
+            shares = posterior(reply.scores, prior[ids], self.settings.prior_weight if route == "verifier" else 0)
             return Answer(ids[shares.argmax()], "score", reply.text, scores, float(shares.max()))
         if decoding == "cascade" and reply.text:
             ranked = list(classes)

@@ -27,7 +27,7 @@ def normalize(text):
 
 def project(answer, labels):
     """The exact and the fuzzy stage."""
-    answer = normalize(re.sub(r"\(?[\d.]+ ?%\W*$", "", answer))
+    answer = normalize(re.sub(r"(\(?[\d.]+ ?%|\(\d+\.\d\))\W*$", "", answer))
     names = [normalize(label) for label in labels]
     if answer in names:
         return names.index(answer)

@@ -191,3 +191,17 @@ def transformers_serve(model, dtype, log):
     finally:
         process.terminate()
         process.wait()
+
+
+def one_tile_copy(repository, folder):
+    """SmolVLM with its tiling switched off, which no request to a server can do. The weights are linked."""
+    from huggingface_hub import snapshot_download
+
+    folder.mkdir()
+    for file in Path(snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors"])).glob("*.*"):
+        if file.name == "preprocessor_config.json":
+            config = json.loads(file.read_text())
+            (folder / file.name).write_text(json.dumps(config | {"size": config["max_image_size"]}))
+        else:
+            (folder / file.name).symlink_to(file.resolve())
+    return str(folder)

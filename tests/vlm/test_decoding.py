@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from coopkit.vlm.chat import Chat
@@ -17,7 +17,6 @@ names = st.lists(st.sampled_from(WORDS), min_size=1, max_size=3).flatmap(
     lambda words: st.sampled_from([" ".join(words), "_".join(words), "-".join(words), "".join(words)])
 )
 shortlists = st.lists(names | st.text(min_size=1, max_size=6).filter(str.strip), min_size=1, max_size=10)
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 @pytest.fixture(scope="module", params=["qwen3_vl", "llava"])
@@ -33,7 +32,6 @@ def search(trie, width, log_prob):
     return trie.beam_search(width, read)
 
 
-@seeded
 @given(shortlists, st.integers(1, 5))
 def test_a_model_that_wants_a_candidate_gets_it(chat, shortlist, width):
     labels = [spoken(name) for name in shortlist]
@@ -44,7 +42,6 @@ def test_a_model_that_wants_a_candidate_gets_it(chat, shortlist, width):
         assert found == match(label, labels) == labels.index(label)  # of names that repeat, the first
 
 
-@seeded
 @given(shortlists, st.integers(1, 5), st.integers(0, 1000))
 def test_any_model_ends_at_a_candidate_and_a_wide_beam_at_the_likeliest(chat, shortlist, width, seed):
     trie, dice = Trie(chat.spell([spoken(name) for name in shortlist], ""), chat.end), random.Random(seed)
@@ -69,6 +66,7 @@ def test_normalisation_keeps_the_symbols_that_carry_meaning():
     [
         ("Forest.", ["river", "forest"], 1),
         ("**forest** (31.2%).", ["river", "forest"], 1),
+        ("Forest (31.2)", ["river", "forest"], 1),
         ("milk 2%", ["milk", "milk 2%"], 1),
         ("Milk 2% (40.0%)", ["milk", "milk 2%"], 1),
         ("Ice_Cream", ["ice-cream", "ice cream"], 0),

@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# The share of free answers that are no class. Arguments: RUN... [-o FOLDER]
+source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
+coopkit analyze --only drift "$@"

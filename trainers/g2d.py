@@ -1,0 +1,99 @@
+"""G2D: CLIP proposes a shortlist and, where it is unsure, a generative model picks from it. See coopkit.vlm."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from coopkit import vlm
+from coopkit.datasets import Datum
+from coopkit.engine import TRAINER_REGISTRY, Decision
+from coopkit.engine.options import option
+from coopkit.trainers.priors import PRIORS, Prior, WaffleOptions
+from coopkit.utils.logs import log
+from coopkit.vlm.matching import match
+from coopkit.vlm.prompts import spoken
+from coopkit.vlm.verifier import ROUTES
+
+ANSWERS = "answers.jsonl"
+CHUNK = 256  # images that are decided together, on average
+
+
+@TRAINER_REGISTRY.register()
+class G2D(Prior):
+    @dataclass(frozen=True)
+    class Config(vlm.VerifierSettings, WaffleOptions):
+        prior: Literal["clip", "dclip", "waffleclip", "cupl", "comparative"] = "clip"
+        answers: str = option("", affects_results=False)  # a file that runs share; by default the run's own
+        batch_size: int = option(vlm.VerifierSettings.batch_size, affects_results=False)
+        concurrency: int = option(vlm.VerifierSettings.concurrency, affects_results=False)
+        timeout: float = option(vlm.VerifierSettings.timeout, affects_results=False)
+        retries: int = option(vlm.VerifierSettings.retries, affects_results=False)
+
+    @classmethod
+    def check(cls, options: Any) -> None:
+        PRIORS[options.prior].check(options)
+
+    def class_features(self) -> Tensor:
+        return PRIORS[self.options.prior](self.clip, self.classes, self.options).class_features()
+
+    def decide(self, scored: Iterable[tuple[Datum, Tensor]], folder: Path) -> Iterator[Decision]:
+        verifier = vlm.Verifier(
+            self.options, self.options.answers or folder / ANSWERS, self.clip.device, self.clip.dtype
+        )
+        names = self.classes.names
+        labels = [spoken(name) for name in names]
+        for chunk in _chunks(scored):
+            items, priors = zip(*chunk, strict=True)
+            decisions = verifier.decide([item.impath for item in items], torch.stack(priors), names, progress=True)
+            for item, prior, decision in zip(items, priors, decisions, strict=True):
+                details = _details(decision, prior, item.label, names, labels)
+                yield Decision(decision.label, decision.confidence, details)
+
+    def summarize(self, items: Sequence[Datum], decisions: Sequence[Decision]) -> dict[str, Any]:
+        before = [decision.details["prior"]["rank"] == 1 for decision in decisions]
+        after = [decision.label == item.label for decision, item in zip(decisions, items, strict=True)]
+        changes = [right - was for was, right in zip(before, after, strict=True)]
+        taken = [decision.details["route"] for decision in decisions]
+        routes = {route: taken.count(route) for route in ROUTES}
+        rescued, broken, prior_accuracy = changes.count(1), changes.count(-1), 100 * sum(before) / len(items)
+        log.info("Routes: %s", ", ".join(f"{route} {n} ({n / len(items):.1%})" for route, n in routes.items()))
+        log.info("The prior alone: %.1f%%. The generator rescued %d and broke %d", prior_accuracy, rescued, broken)
+        return {"g2d": {"routes": routes, "prior_accuracy": prior_accuracy, "rescued": rescued, "broken": broken}}
+
+
+def _chunks(scored: Iterable[tuple[Datum, Tensor]]) -> Iterator[list[tuple[Datum, Tensor]]]:
+    """File names decide the cuts, so a continued run forms the same batches, and rounds as an unbroken one does."""
+    chunk = []
+    for pair in scored:
+        chunk.append(pair)
+        if zlib.crc32(os.fsencode(Path(pair[0].impath).name)) % CHUNK == 0:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+def _details(decision: vlm.Decision, prior: Tensor, truth: int, names: Sequence[str], labels: list[str]) -> dict:
+    """All that the analyses need. Classes are given by number, since names may repeat."""
+    shortlist = decision.candidates
+    rank = 1 + int((prior > prior[truth]).sum() + (prior[:truth] == prior[truth]).sum())
+    details: dict[str, Any] = {
+        "route": decision.route,
+        "candidates": [names[index] for index in shortlist],
+        "class": truth,
+        "prior": {"classes": shortlist, "probabilities": prior[shortlist].tolist(), "rank": rank},
+    }
+    for role, answer in (("verifier", decision.verifier), ("generator", decision.generator)):
+        if answer:
+            details[role] = {"class": answer.label, "stage": answer.stage, "text": answer.text}
+            if answer.text is not None:
+                details[role]["is_class"] = match(answer.text, labels, fuzzy=False) is not None
+    if decision.verifier and (scores := decision.verifier.scores):
+        details["verifier"]["scores"] = [scores.get(index) for index in shortlist]  # None for a repeated name
+    return details
