@@ -1,6 +1,7 @@
 """Checkpoints: the learned tensors, and what is needed to use them. docs/outputs.md describes the format."""
 
 import io
+import re
 from dataclasses import dataclass, fields
 from hashlib import sha256
 from pathlib import Path
@@ -17,6 +18,10 @@ from coopkit.utils.files import atomic_write, read_text
 FORMAT = 1
 POINTER = "checkpoint"  # beside the checkpoints, once training has finished: the name of the final model's file
 BEST = "model-best.pth.tar"
+OWN_CLASSES = (
+    "learned parameters for each of its training classes, so it cannot score others. "
+    "Evaluate it on the classes that it was trained on."
+)
 
 
 def file_name(epoch: int) -> str:
@@ -42,14 +47,18 @@ class Checkpoint:
         words = (list(classes.names), classes.template, descriptions)
         return cls(state, epoch, settings, method.clip.fingerprint, *words, val_result)
 
+    @classmethod
+    def from_content(cls, content: Any, path: Path) -> "Checkpoint":
+        content = _without_format(content, path)
+        if content.keys() != {f.name for f in fields(cls)}:
+            raise ModelError(f"{path} is not a model checkpoint. Give the output folder of a training run.")
+        return cls(**content)
+
     def save(self, path: Path) -> None:
         save_tensors(path, vars(self))
 
     def digest(self) -> str:
-        digest = sha256()
-        for name, tensor in sorted(self.state_dict.items()):
-            digest.update(name.encode() + tensor.numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return digest_of_tensors(self.state_dict)
 
     def load_into(self, method: Method, source: str | Path) -> None:
         """Load every tensor, or refuse with the reason."""
@@ -64,19 +73,25 @@ class Checkpoint:
                 "Give those as MODEL.BACKBONE.NAME."
             )
         if method.class_specific and self.classnames != list(method.classes.names):
-            raise ModelError(
-                f"{source} learned parameters for each of its training classes, so it cannot score others. "
-                "Evaluate it on the classes that it was trained on."
-            )
-        wanted, found = (
-            {n: list(t.shape) for n, t in state.items()} for state in (method.state_dict(), self.state_dict)
-        )
-        if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
-            raise ModelError(
-                f"{source} does not fit these settings: its tensor {wrong[0]} is {found.get(wrong[0], 'missing')}, "
-                f"and should be {wanted.get(wrong[0], 'absent')}. Use the TRAINER keys that it was trained with."
-            )
+            raise ModelError(f"{source} {OWN_CLASSES}")
+        check_shapes(self.state_dict, method.state_dict(), source, "Use the TRAINER keys that it was trained with.")
         method.load_state_dict(self.state_dict)
+
+
+def check_shapes(saved: dict[str, Tensor], needed: dict[str, Tensor], source: str | Path, fix: str) -> None:
+    found, wanted = ({name: list(tensor.shape) for name, tensor in state.items()} for state in (saved, needed))
+    if wrong := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        raise ModelError(
+            f"{source} does not fit these settings: its tensor {wrong[0]} is {found.get(wrong[0], 'missing')}, "
+            f"and should be {wanted.get(wrong[0], 'absent')}. {fix}"
+        )
+
+
+def digest_of_tensors(tensors: dict[str, Tensor]) -> str:
+    digest = sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -86,14 +101,26 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
         file.write(buffer.getbuffer())
 
 
-def load_tensors(path: Path) -> dict[str, Any]:
+def unpickle(path: Path) -> Any:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle fails in many ways
+        if refused := re.search(r"GLOBAL ([\w.]{1,200})", str(error)):
+            raise ModelError(
+                f"Cannot load {path}: it refers to {refused[1]}, and loading that could run code. "
+                "Use a checkpoint that holds tensors and plain data only."
+            ) from error
         raise ModelError(
             f"Cannot load {path}: it is cut short, damaged or not a coopkit file ({type(error).__name__}). "
             "Restore it from a copy, or remove it and train again."
         ) from error
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    return _without_format(unpickle(path), path)
+
+
+def _without_format(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ModelError(f"{path} is not a coopkit checkpoint. Give the output folder of a training run.")
     if (version := content.pop("format")) > FORMAT:
@@ -102,10 +129,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    content = load_tensors(path)
-    if content.keys() != {f.name for f in fields(Checkpoint)}:
-        raise ModelError(f"{path} is not a model checkpoint. Give the output folder of a training run.")
-    return Checkpoint(**content)
+    return Checkpoint.from_content(unpickle(path), path)
 
 
 def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
@@ -118,6 +142,8 @@ def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
     wanted = file_name(epoch) if epoch else POINTER
     found = [*folder.glob(wanted), *folder.glob(f"*/{wanted}")]
     if len(found) == 1:
+        if not epoch and found[0].with_name(BEST).is_file():  # CoOp's pointer names whichever file came last
+            return found[0].with_name(BEST)
         path = found[0] if epoch else found[0].with_name(Path(read_text(found[0]).strip()).name)
         if not path.is_file():
             raise ModelError(f"The final model {path} is missing. Restore it, or train again.")

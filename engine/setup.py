@@ -9,8 +9,9 @@ from yacs.config import CfgNode
 from coopkit.clip.sources import is_local
 from coopkit.configs import CONFIG_DIR
 from coopkit.datasets import DatasetBase, dataset_class
-from coopkit.engine.checkpoint import find_checkpoint, read_checkpoint
+from coopkit.engine.checkpoint import find_checkpoint
 from coopkit.engine.config import Settings, flatten, merge, read_settings
+from coopkit.engine.coop_checkpoint import read_model
 from coopkit.engine.defaults import DEFAULTS, check_values, get_cfg_default
 from coopkit.engine.method import TRAINER_REGISTRY, Method
 from coopkit.engine.options import to_section
@@ -84,7 +85,7 @@ def _saved_settings(overrides: Mapping[str, Any]) -> Settings:
         return {}
     cfg = get_cfg_default()
     merge(cfg, {key: overrides[key] for key in ("MODEL_DIR", "LOAD_EPOCH") if key in overrides})
-    return read_checkpoint(find_checkpoint(cfg.MODEL_DIR, cfg.LOAD_EPOCH)).settings
+    return read_model(find_checkpoint(cfg.MODEL_DIR, cfg.LOAD_EPOCH)).settings
 
 
 def _inherited(saved: Settings, method: type[Method], dataset: type[DatasetBase]) -> Settings:

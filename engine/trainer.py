@@ -20,6 +20,7 @@ from coopkit.engine import run_folder as files
 from coopkit.engine.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from coopkit.engine.classes import classes_of
 from coopkit.engine.config import dump, flatten
+from coopkit.engine.coop_checkpoint import read_model
 from coopkit.engine.defaults import NO_EFFECT_ON_RESULTS
 from coopkit.engine.device import DTYPES, device_name, pick_device, pick_precision, seeded
 from coopkit.engine.evaluation import Evaluation, evaluate, evenly_spaced
@@ -55,7 +56,7 @@ class Trainer:
         self.test_items = evenly_spaced(self.dataset.split(cfg.TEST.SPLIT), cfg.TEST.MAX_IMAGES) if self.tests else []
         source = cfg.MODEL_DIR if cfg.EVAL_ONLY else cfg.MODEL.INIT_WEIGHTS
         self.source = find_checkpoint(source, cfg.LOAD_EPOCH) if source else None
-        self.saved = read_checkpoint(self.source) if self.source else None
+        self.saved = read_model(self.source) if self.source else None
 
         device = pick_device(cfg.USE_CUDA)
         self.precision = pick_precision(_wanted_precision(cfg, self.method_class), device)

@@ -1,12 +1,11 @@
-"""Each baseline against its textbook version, and through the engine."""
-
-import importlib
+"""Each baseline against its textbook version."""
 
 import pytest
 import torch
 
 from coopkit.clip import Images
 from coopkit.engine import TRAINER_REGISTRY, Classes
+from support.baselines import textbook_of
 from support.oracle import CLASSES, NAMES, assert_close, assert_matches_textbook, perturbed
 
 PETS = Classes(NAMES, "a type of pet, a photo of a {}.", CLASSES.descriptions)  # its comma is a token but not a word
@@ -42,11 +41,6 @@ CASES = [
     ("SkipTuning", {"start_layer": 10, "max_top": 1}),
     ("LinearProbe", {}),
 ]
-
-
-def textbook_of(model, method):
-    module = importlib.import_module(f"reference.{type(method).__module__.rpartition('.')[2]}")
-    return getattr(module, type(method).__name__)(model, method)
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
