@@ -1,0 +1,100 @@
+"""The baselines' recipes and scripts, and each through the engine."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from coopkit.engine import setup_cfg
+from coopkit.engine.config import flatten
+from coopkit.engine.setup import RECIPES
+from coopkit.protocols.catalog import PROTOCOLS
+from coopkit.utils.errors import ModelError
+from support.baselines import TRAINED
+from support.layouts import make_dataset
+from support.runs import predictions
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+FOLDERS = {"MaPLe": "MultiModalPromptLearner", "IVLP": "VLPromptLearner", "PromptSRC": "VLPromptLearner"}
+FOLDERS |= {"SkipTuning": "skip_tuning", "LinearProbe": "linear_probe"}
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_trains_saves_and_comes_back(make_trainer, tmp_path, name):
+    settings = {"DATASET.SUBSAMPLE_CLASSES": "base", "TEST.MAX_IMAGES": 4}
+    start = make_trainer(name, settings).model.state_dict()
+    make_trainer(name, settings).run()
+    saved = torch.load(tmp_path / "run" / FOLDERS.get(name, "prompt_learner") / "model.pth.tar-2", weights_only=True)
+    assert saved["state_dict"].keys() == start.keys()
+    assert any(not torch.equal(tensor, start[key]) for key, tensor in saved["state_dict"].items())
+
+    loading = settings | {"EVAL_ONLY": True, "MODEL_DIR": tmp_path / "run", "SEED": 2}
+    make_trainer(name, loading | {"OUTPUT_DIR": tmp_path / "again"}).run()
+    assert predictions(tmp_path / "again") == predictions(tmp_path / "run")
+
+    new = make_trainer(name, loading | {"OUTPUT_DIR": tmp_path / "new", "DATASET.SUBSAMPLE_CLASSES": "new"})
+    if name == "LinearProbe":
+        with pytest.raises(ModelError, match="cannot score others"):
+            new.run()
+    else:
+        assert new.run()["total"] == 4
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_every_recipe_is_valid_and_the_default_ones_use_vit_b16(name):
+    for file in (RECIPES / name).glob("*.yaml"):
+        cfg = setup_cfg({"TRAINER.NAME": name}, config_file=file)
+        if not file.name.startswith(("rn", "vit_b32")):
+            assert cfg.MODEL.BACKBONE.NAME == "ViT-B/16", file
+
+
+EPOCHS, RATE, BATCH = "OPTIM.MAX_EPOCH", "OPTIM.LR", "DATALOADER.TRAIN_X.BATCH_SIZE"
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "dataset", "shots", "expected"),
+    [
+        ("CoOp", "fewshot", "dtd", 1, {EPOCHS: 50, BATCH: 32, "TRAINER.COOP.CTX_INIT": ""}),
+        ("CoOp", "fewshot", "dtd", "4", {EPOCHS: 100}),
+        ("CoOp", "fewshot", "dtd", 8, {EPOCHS: 200}),
+        ("CoOp", "fewshot", "imagenet", 4, {EPOCHS: 50}),
+        ("CoOp", "base2new", "dtd", 1, {EPOCHS: 200, "TRAINER.COOP.CTX_INIT": "a photo of a"}),
+        ("MaPLe", "transfer", "imagenet", 16, {EPOCHS: 2, RATE: 0.0026, "TRAINER.MAPLE.PROMPT_DEPTH": 3}),
+        ("PromptSRC", "fewshot", "dtd", 16, {EPOCHS: 50, "TRAINER.PROMPTSRC.GPA_MEAN": 45}),
+        ("PromptSRC", "fewshot", "ucf101", 16, {"TRAINER.PROMPTSRC.GPA_MEAN": 30}),
+        ("MSGCoOp", "base2new", "dtd", 16, {BATCH: 128, "TRAINER.COOP.W": 8, "TRAINER.COOP.N_PROMPTS": 4}),
+        ("SkipTuning", "base2new", "food101", 16, {EPOCHS: 5, RATE: 2e-5}),
+        ("SkipTuning", "fewshot", "dtd", 16, {EPOCHS: 40, "OPTIM.WARMUP_EPOCH": 0}),
+    ],
+)
+def test_recipes_follow_the_dataset_and_the_shots(name, recipe, dataset, shots, expected):
+    cfg = setup_cfg({"TRAINER.NAME": name, "DATASET.NAME": dataset, "DATASET.NUM_SHOTS": shots}, recipe=recipe)
+    assert {key: flatten(cfg)[key] for key in expected} == expected
+
+
+def test_a_methods_own_templates_yield_to_the_users(make_trainer, tmp_path):
+    make_dataset(tmp_path, "dtd")
+    dtd = {"DATASET.NAME": "dtd", "DATASET.ROOT": tmp_path}
+    templates = {name: make_trainer(name, dtd).classes.template for name in ("CoOp", "KgCoOp", "ProGrad", "RPO")}
+    assert templates == {
+        "CoOp": "{} texture.",
+        "KgCoOp": "a photo of a {}, a type of texture.",
+        "ProGrad": "a texture of {}.",
+        "RPO": "a photo of a {}.",
+    }
+    assert make_trainer("RPO", dtd | {"DATASET.PROMPT": "some _."}).classes.template == "some {}."
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "ZeroshotCLIP2"])
+def test_scripts_hand_their_arguments_to_the_protocol_runner(name):
+    folder = {"LinearProbe": "linear_probe", "ZeroshotCLIP2": "zsclip"}.get(name, name.lower())
+    scripts = list((SCRIPTS / folder).iterdir())
+    assert scripts
+    for script in scripts:
+        command = ["bash", script, "eurosat", "SEED", "1"]
+        done = subprocess.run(command, env=os.environ | {"PYTHON": "echo"}, capture_output=True, text=True, check=True)
+        protocol = "fewshot" if script.stem == "zeroshot" else script.stem
+        assert protocol in PROTOCOLS
+        assert done.stdout.endswith(f" protocol {protocol} --trainer {name} eurosat SEED 1\n")
