@@ -1,0 +1,47 @@
+"""A view of the confusion matrix whose size does not depend on the number of classes."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+MATRIX_CLASSES, PAIRS = 16, 16
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    total: int
+    counts: list[int]  # under each name of the matrix
+    others: int  # under all other names
+
+
+@dataclass(frozen=True)
+class Pair:
+    label: str
+    prediction: str
+    count: int
+    total: int  # images of the true class
+
+
+@dataclass(frozen=True)
+class Confusion:
+    rows: list[Row]
+    classes: int
+    pairs: list[Pair]  # the most frequent mistakes
+    mistakes: int
+
+
+def confusion_of(counts: Counter[tuple[str, str]], names: list[str]) -> Confusion:
+    """Of many classes, the matrix shows those of the most frequent mistakes, so that partners are neighbours."""
+    totals: Counter[str] = Counter()
+    for (label, _), count in counts.items():
+        totals[label] += count
+    wrong = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]]
+    confused = [name for pair, _ in wrong for name in pair]
+    everything = list(dict.fromkeys([*names, *totals, *confused]))
+    shown = everything if len(everything) <= MATRIX_CLASSES else list(dict.fromkeys(confused))[:MATRIX_CLASSES]
+    rows = []
+    for label in shown:
+        cells = [counts[label, prediction] for prediction in shown]
+        rows.append(Row(label, totals[label], cells, totals[label] - sum(cells)))
+    pairs = [Pair(*pair, count, totals[pair[0]]) for pair, count in wrong[:PAIRS]]
+    return Confusion(rows, len(everything), pairs, sum(count for _, count in wrong))

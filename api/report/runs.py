@@ -1,0 +1,92 @@
+"""All that a report shows of one run."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from coopkit.report.confusion import Confusion, confusion_of
+from coopkit.report.curves import Curve, read_curves
+from coopkit.report.predictions import Predictions, read_predictions
+from coopkit.tables.records import Record, read_record
+from coopkit.utils.errors import DataError
+from coopkit.utils.files import read_json
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    name: str
+    total: int
+    correct: int
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.correct / self.total
+
+
+@dataclass
+class Run:
+    record: Record
+    place: str  # its folder, below the one that all runs share
+    classes: dict[int, ClassResult] = field(default_factory=dict)
+    training_seconds: int = 0
+    precision: str = ""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    predictions: Predictions | None = None
+    confusion: Confusion | None = None
+    title: str = ""  # these two tell it from the other runs on the same images
+    colour: int = 0
+
+    def setting(self, key: str, default: str = "") -> str:
+        return self.record.config.get(key, default)
+
+    @property
+    def trainer(self) -> str:
+        return self.setting("TRAINER.NAME", self.record.folder.absolute().name)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.record.figure("accuracy")
+
+    @property
+    def training_is_over(self) -> bool:
+        folder = self.record.folder
+        return self.accuracy is not None or any(folder.glob("*/checkpoint"))
+
+    @property
+    def status(self) -> str:
+        """Why it has no accuracy."""
+        untested = self.setting("TEST.NO_TEST") == "True" and self.training_is_over
+        return "trained, not tested" if untested else "unfinished"
+
+    @property
+    def mistakes_within_a_name(self) -> int:
+        wrong = sum(result.total - result.correct for result in self.classes.values())
+        return wrong - self.confusion.mistakes if self.confusion else 0
+
+
+def read_run(folder: Path, place: str, examples: int) -> Run:
+    try:
+        run = Run(read_record(folder), place)
+        run.curves = read_curves(folder, int(run.setting("OPTIM.MAX_EPOCH", "0")) if run.training_is_over else 0)
+        if run.record.file != folder / "results.json":
+            return run
+        results = read_json(run.record.file)
+        run.classes = {
+            int(row["label"]): ClassResult(str(row["name"]), int(row["total"]), int(row["correct"]))
+            for row in results["per_class"]
+            if row["total"]
+        }
+        run.training_seconds = round(results.get("timings", {}).get("training_seconds", 0))
+        run.precision = str(results.get("precision", ""))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DataError(f"The run in {folder} is damaged. Restore its results.json and config.yaml.") from error
+    if (file := folder / "predictions.jsonl").is_file():
+        run.predictions, counts = read_predictions(file, examples)
+        _check_complete(file, counts, run)
+        run.confusion = confusion_of(counts, [result.name for result in run.classes.values()])
+    return run
+
+
+def _check_complete(file: Path, counts: Counter[tuple[str, str]], run: Run) -> None:
+    if counts.total() != (total := sum(result.total for result in run.classes.values())):
+        raise DataError(f"{file} has {counts.total()} predictions, but the run made {total}. Restore or remove it.")

@@ -1,0 +1,47 @@
+"""Small copies of test images, to embed in the page."""
+
+import base64
+import io
+import os
+from pathlib import Path
+
+from PIL import ImageOps
+
+from coopkit.report.runs import Run
+from coopkit.utils.errors import DataError
+from coopkit.utils.images import open_image
+
+SIDE = 160  # pixels
+
+
+class Thumbnails:
+    """With `root`, images are looked for there in place of their run's DATASET.ROOT."""
+
+    def __init__(self, root: Path | None) -> None:
+        self.root = root
+        self._made: dict[Path, str | None] = {}
+
+    def __call__(self, run: Run, path: str) -> str | None:
+        """A data URL of the image's central square, or None if it is gone or unreadable."""
+        file, old_root = Path(path), run.setting("DATASET.ROOT")
+        if self.root and old_root and file.is_relative_to(old_root):
+            file = self.root / file.relative_to(old_root)
+        if file not in self._made:
+            self._made[file] = _encode(file) if os.path.isfile(file) else None  # noqa: PTH113  (this one never raises)
+        return self._made[file]
+
+    @property
+    def missing(self) -> list[Path]:
+        return [file for file, url in self._made.items() if url is None]
+
+
+def _encode(file: Path) -> str | None:
+    try:
+        image = open_image(file)
+    except DataError:
+        return None
+    buffer = io.BytesIO()
+    ImageOps.fit(image, (min(SIDE, *image.size),) * 2).save(
+        buffer, "JPEG", quality=80 if min(image.size) > SIDE else 92
+    )
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
