@@ -3,10 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from yacs.config import CfgNode
+
+from coopkit.clip import CLIP
 from coopkit.datasets import build_dataset
-from coopkit.engine import TRAINER_REGISTRY, Classes, Trainer, build_trainer
+from coopkit.engine import TRAINER_REGISTRY, Classes, build_trainer
 from coopkit.engine.classes import classes_of
 from coopkit.protocols.run import Run
 from coopkit.utils.errors import CoopkitError, DataError, RunError
@@ -20,44 +24,62 @@ def check(runs: Sequence[Run]) -> tuple[set[Path], dict[Path, str]]:
 
     A model's run comes before the runs that need it. Faults of data and folders are reported all at once.
     """
-    finished: set[Path] = set()
-    impossible: dict[Path, str] = {}
-    bound: dict[Path, Sequence[str]] = {}  # the models that can score only these class names
-    problems: dict[str, str] = {}
+    checker = _Checker()
+    problems: dict[object, str] = {}
     with _without_repeats():
         for run in runs:
             try:
-                cfg = run.cfg(with_model=bool(run.model and run.model.folder in finished))
-                if run.model and not cfg.MODEL_DIR:
-                    dataset = build_dataset(cfg)
-                    dataset.split(cfg.TEST.SPLIT)
-                    names = classes_of(dataset, cfg, TRAINER_REGISTRY.get(cfg.TRAINER.NAME).uses_descriptions).names
-                else:
-                    trainer = build_trainer(cfg)
-                    names = trainer.classes.names
-                    if trainer.finished:
-                        finished.add(run.folder)
-                    if not cfg.EVAL_ONLY and _class_specific(trainer):
-                        bound[run.folder] = names
-            except (DataError, RunError) as error:
-                about = run.settings.get("DATASET.NAME", "") if isinstance(error, DataError) else run.folder
-                problems.setdefault(str(about), str(error))
-                continue
-            if run.model and list(bound.get(run.model.folder, names)) != list(names):
-                impossible[run.folder] = (
-                    f"{cfg.TRAINER.NAME} learns parameters for each training class, so it cannot score other classes."
-                )
+                checker.check(run)
+            except DataError as error:
+                problems.setdefault(run.settings.get("DATASET.NAME"), str(error))
+            except RunError as error:
+                problems[run.folder] = str(error)
     if found := list(dict.fromkeys(problems.values())):
         more = [f"... and {len(found) - SHOWN} more"] if len(found) > SHOWN else []
         raise CoopkitError("\n  ".join(["No run was started.", *found[:SHOWN], *more]))
-    return finished, impossible
+    return checker.finished, checker.impossible
 
 
-def _class_specific(trainer: Trainer) -> bool:
-    """That may depend on the method's options, so a model must say. One for two classes costs next to nothing."""
-    method, classes = trainer.method_class, trainer.classes
-    two = Classes(classes.names[:2], classes.template, classes.descriptions[:2], classes.dataset)
-    return method(trainer.clip, two, method.options_from(trainer.cfg)).class_specific
+class _Checker:
+    def __init__(self) -> None:
+        self.finished: set[Path] = set()
+        self.impossible: dict[Path, str] = {}
+        self.names: dict[Path, Sequence[str]] = {}
+        self.class_specific: dict[str, bool] = {}
+        self.clip: CLIP | None = None
+
+    def check(self, run: Run) -> None:
+        cfg = run.cfg(with_model=bool(run.model and run.model.folder in self.finished))
+        method = TRAINER_REGISTRY.get(cfg.TRAINER.NAME)
+        if run.model and not cfg.MODEL_DIR:
+            dataset = build_dataset(cfg)
+            dataset.split(cfg.TEST.SPLIT)
+            classes = classes_of(dataset, cfg, method.uses_descriptions)
+        else:
+            trainer = build_trainer(cfg)
+            classes, self.clip = trainer.classes, trainer.clip
+            if trainer.finished:
+                self.finished.add(run.folder)
+        names = self.names[run.folder] = list(classes.names)
+        if not method.trainable or run.folder in self.finished:
+            return
+        if self._try_model(cfg, classes) and run.model and self.names.get(run.model.folder, names) != names:
+            reason = f"{method.__name__} learns parameters for each training class, so it cannot score other classes."
+            self.impossible[run.folder] = reason
+
+    def _try_model(self, cfg: CfgNode, classes: Classes) -> bool:
+        """Build a model for the two longest names, which costs little and shows whether names and options fit.
+
+        Returns whether it is class-specific, which may depend on its options.
+        """
+        clip, key = self.clip, repr((cfg.TRAINER, cfg.DATASET.NAME, cfg.DATASET.SUBSAMPLE_CLASSES))
+        if clip and key not in self.class_specific:
+            method, words = TRAINER_REGISTRY.get(cfg.TRAINER.NAME), classes.words
+            labels = sorted(range(len(classes)), key=lambda label: len(clip.tokenizer(words[label])))[-2:]
+            descriptions = [classes.descriptions[label] for label in labels] if classes.descriptions else ()
+            two = replace(classes, names=[classes.names[label] for label in labels], descriptions=descriptions)
+            self.class_specific[key] = method(clip, two, method.options_from(cfg)).class_specific
+        return self.class_specific.get(key, False)
 
 
 @contextmanager

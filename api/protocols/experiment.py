@@ -106,4 +106,4 @@ class Experiment:
     def _settings(self, dataset: str, classes: str, shots: int, seed: int) -> Settings:
         data = {"NAME": dataset, "SUBSAMPLE_CLASSES": classes, "NUM_SHOTS": shots}
         own = flatten({"TRAINER": {"NAME": self.trainer}, "DATASET": data, "SEED": seed, "TEST": {"NO_TEST": False}})
-        return ({"DATASET.ROOT": self.root} if self.root else {}) | dict(self.overrides) | own
+        return dict(self.overrides) | ({"DATASET.ROOT": self.root} if self.root else {}) | own

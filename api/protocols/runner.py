@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from coopkit.protocols.checks import check
 from coopkit.protocols.run import Run
 from coopkit.tables import Entry, Table, read_record
 from coopkit.utils.errors import CoopkitError
-from coopkit.utils.logs import clock, log
+from coopkit.utils.logs import clock, log, progress_bar
 
 
 @dataclass
@@ -58,28 +59,40 @@ def execute(runs: Sequence[Run]) -> Outcome:
     waiting = [run for run in runs if run.folder not in finished and run.folder not in impossible]
     log.info("%d finished already, %d to do", len(finished), len(waiting))
     started = time.monotonic()
-    for number, run in enumerate(waiting, start=1):
-        log.info(
-            "\n=== Run %d of %d, after %s: %s", number, len(waiting), clock(time.monotonic() - started), run.folder
-        )
-        if run.model and run.model.folder in outcome.failed:
-            outcome.failed[run.folder] = "Its model was not trained."
-            continue
-        try:
-            build_trainer(run.cfg()).run()
-        except CoopkitError as error:
-            log.error("error: %s", error)
-            outcome.failed[run.folder] = str(error)
-        gc.collect()  # a model in a reference cycle would otherwise stay in memory beside the next
+    with progress_bar("all runs", len(runs) - len(impossible), len(finished), "run") as bar:
+        for number, run in enumerate(waiting, start=1):
+            elapsed = clock(time.monotonic() - started)
+            log.info("\n=== Run %d of %d, after %s: %s", number, len(waiting), elapsed, run.folder)
+            if run.model and run.model.folder in outcome.failed:
+                outcome.failed[run.folder] = "Its model was not trained."
+            elif reason := attempt(run):
+                outcome.failed[run.folder] = reason
+            bar.update()
     return outcome
 
 
+def attempt(run: Run) -> str:
+    """Do one run, whose model must be finished. Returns why it failed, or nothing."""
+    trainer, model, reason = None, None, ""
+    try:
+        trainer = build_trainer(run.cfg())
+        model = weakref.ref(trainer.model)
+        trainer.run()
+    except CoopkitError as error:
+        log.error("error: %s", error)
+        reason = str(error)
+    trainer = None
+    if model and model() is not None:  # in a reference cycle, it would stay in memory beside the next model
+        gc.collect()
+    return reason
+
+
 def table_of(runs: Sequence[Run], outcome: Outcome | None = None, title: str = "") -> Table:
-    """The results that the runs' folders hold, each in its run's place."""
-    impossible = outcome.impossible if outcome else {}
+    """The results that the runs' folders hold, each in its run's place. A failed run's folder may hold another's."""
+    outcome = outcome or Outcome()
     placed = {(run.place, run.folder): run for run in runs if run.place}
-    entries = [
-        Entry(place, run.settings.get("SEED"), read_record(folder).figure("accuracy"), impossible.get(folder, ""))
-        for (place, folder), run in placed.items()
-    ]
+    entries = []
+    for (place, folder), run in placed.items():
+        value = None if folder in outcome.failed else read_record(folder).figure("accuracy")
+        entries.append(Entry(place, run.settings.get("SEED"), value, outcome.impossible.get(folder, "")))
     return Table(entries, title)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -14,9 +15,11 @@ from coopkit.utils.files import write_text
 FORMATS = {"text": ".txt", "markdown": ".md", "latex": ".tex", "csv": ".csv"}
 
 
-def render(table: Table, form: str = "text") -> str:
-    if form == "csv":
-        return _csv(table)
+def render(*tables: Table, form: str = "text") -> str:
+    return _csv(tables) if form == "csv" else "\n\n\n".join(_laid_out(table, form) for table in tables)
+
+
+def _laid_out(table: Table, form: str) -> str:
     header = ["source" if SOURCE in table.columns else "dataset", "method", *table.columns]
     rows = [[*row, *(_shown(table, Place(*row, column)) for column in table.columns)] for row in table.rows]
     notes = list(table.notes)
@@ -37,7 +40,7 @@ def save(table: Table, stem: Path) -> list[Path]:
     """In every format, and as a plot if its columns are shots."""
     files = [Path(f"{stem}{suffix}") for suffix in FORMATS.values()]
     for form, file in zip(FORMATS, files, strict=True):
-        write_text(file, render(table, form) + "\n")
+        write_text(file, render(table, form=form) + "\n")
     if has_shots(table):
         files.append(Path(f"{stem}.png"))
         plot(table, files[-1])
@@ -55,12 +58,12 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*|<>\[\]&#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def _csv(table: Table) -> str:
+def _csv(tables: Sequence[Table]) -> str:
     """A line for each cell, so that figures stay numbers."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["dataset", "method", "column", "mean", "spread", "runs", "complete"])
-    for place in (Place(*row, column) for row in table.rows for column in table.columns):
+    for table, place in ((t, Place(*row, column)) for t in tables for row in t.rows for column in t.columns):
         names = [f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in place]  # not a formula
         if cell := table.cells.get(place):
             spread = "" if cell.spread is None else f"{cell.spread:.4f}"

@@ -1,33 +1,157 @@
-"""What a run's folder says of the run."""
+"""What a run's folder says of the run: from results.json for coopkit's runs, and from the log for CoOp's."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import isfinite
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
 
+from coopkit.tables.coop_log import logs_in, read_log
 from coopkit.utils.errors import DataError
 from coopkit.utils.files import read_json, read_text
+
+FORMAT = 1
+CONFIG, IDENTITY, RESULTS = "config.yaml", "run.json", "results.json"
+
+# The seeds of one setting may differ in these keys.
+INCIDENTAL = frozenset(
+    {
+        *("SEED", "OUTPUT_DIR", "RESUME", "VERBOSE", "USE_CUDA", "EVAL_ONLY", "MODEL_DIR", "DATASET.ROOT"),
+        *("DATALOADER.NUM_WORKERS", "DATALOADER.TEST.BATCH_SIZE", "TRAIN.PRINT_FREQ", "TRAIN.CHECKPOINT_FREQ"),
+        *("TEST.CACHE_MB", "TEST.PER_CLASS_RESULT", "TEST.COMPUTE_CMAT", "TEST.NO_TEST"),
+    }
+)
+NAME, CLASSES, SHOTS = "DATASET.NAME", "DATASET.SUBSAMPLE_CLASSES", "DATASET.NUM_SHOTS"
+OF_TRAINING = ("OPTIM.", "DATALOADER.TRAIN", SHOTS, "MODEL.INIT_WEIGHTS", "TEST.FINAL_MODEL")
+OF_TESTING = ("TEST.", "DATASET.", "LOAD_EPOCH")
+SOURCE_NAME, SOURCE_CLASSES, VAL_SHOTS, PROGRAM = "trained_on", "trained_classes", "val_shots", "program"
 
 
 @dataclass(frozen=True)
 class Record:
     folder: Path
-    figures: dict[str, float] = field(default_factory=dict)
+    file: Path | None = None  # where the figures are, once there are any
+    figures: Mapping[str, float] = field(default_factory=dict)
+    config: Mapping[str, str] = field(default_factory=dict)  # every key as the run states it
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the files that it read
+    model: "Record | None" = None  # the training run behind an evaluation
 
     def figure(self, keyword: str) -> float | None:
         return self.figures.get(keyword)
 
+    @property
+    def trained(self) -> bool:
+        return self.config.get("EVAL_ONLY") != "True" or bool(self.config.get("MODEL_DIR"))
 
-def read_record(folder: Path) -> Record:
-    return Record(folder, read_json(folder / "results.json") if (folder / "results.json").is_file() else {})
+    @property
+    def seed(self) -> int | None:
+        """An evaluation counts under its model's seed."""
+        stated = (self.model or self).config.get("SEED", self.folder.name.removeprefix("seed"))
+        return int(stated) if stated.isdecimal() else None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What decides the result, apart from the seed. An evaluation's include those of its model's training."""
+        own = {key: value for key, value in self.config.items() if key not in INCIDENTAL}
+        if not own:
+            return {}
+        own[VAL_SHOTS] = own.get(SHOTS, "-1") if own.get("TEST.SPLIT") == "val" else "-1"
+        if not self.trained:
+            return {key: value for key, value in own.items() if not key.startswith(OF_TRAINING)}
+        for key, value in (self.model or self).config.items():
+            if key.startswith(OF_TRAINING):
+                own[key] = value
+            elif own.get(key, value) != value and not key.startswith(OF_TESTING):
+                own[f"{key}_in_training"] = value
+        if self.model or not self.config.get("MODEL_DIR"):
+            source = (self.model or self).config
+            own |= {SOURCE_NAME: source.get(NAME, "?"), SOURCE_CLASSES: source.get(CLASSES, "all")}
+        if own.get("LOAD_EPOCH") == own.get("OPTIM.MAX_EPOCH") and own.get("TEST.FINAL_MODEL") != "best_val":
+            own["LOAD_EPOCH"] = "0"
+        return own
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The files that all seeds share. Of a model whose run is gone, only the place is known."""
+        by_seed = {"loaded model", "training images"}
+        if self.settings.get(VAL_SHOTS, "-1") != "-1":
+            by_seed.add("test images")
+        shared = {name: digest for name, digest in self.digests.items() if name not in by_seed}
+        if self.config.get("MODEL_DIR") and not self.model:
+            shared["models' folder"] = str(Path(self.config["MODEL_DIR"]).parent)
+        return shared
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / IDENTITY).is_file() or (folder / RESULTS).is_file() or bool(logs_in(folder))
+
+
+def find_runs(folder: Path) -> Iterator[Path]:
+    """The run folders at any depth, each once, in order."""
+    seen = set()
+    for parent, folders, _ in os.walk(folder, followlinks=True):
+        path = Path(parent)
+        folders[:] = [] if path.resolve() in seen else sorted(name for name in folders if not name.startswith("."))
+        if path.resolve() not in seen and is_run(path):
+            yield path
+        seen.add(path.resolve())
+
+
+def read_record(folder: Path, test_log: bool = False) -> Record:
+    """With `test_log`, a log that does not say whether it trained counts as an evaluation's."""
+    record = _read(folder, test_log)
+    stated = record.config.get("MODEL_DIR")
+    if not stated:
+        return record
+    places = [Path(stated)]
+    if (output := Path(record.config.get("OUTPUT_DIR", ""))).is_absolute() == Path(stated).is_absolute():
+        places.insert(0, Path(os.path.normpath(folder.absolute() / os.path.relpath(stated, output))))  # if both moved
+    runs = (run for place in places for run in ([place.parent.parent] if place.is_file() else [place]) if is_run(run))
+    model = next((_read(run, test_log) for run in runs), None)
+    return replace(record, model=model if model and model.config else None)
 
 
 def read_yaml(file: Path, what: str) -> dict[str, Any]:
     try:
-        tree = yaml.safe_load(read_text(file, what))
+        tree = yaml.load(read_text(file, what), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
         raise DataError(f"The {what} {file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
         raise DataError(f"The {what} {file} must hold `KEY: value` lines.")
     return tree
+
+
+def _read(folder: Path, test_log: bool) -> Record:
+    if not (folder / IDENTITY).is_file() and not (folder / RESULTS).is_file():
+        logs = [Record(folder, file, *read_log(file, test_log)) for file in logs_in(folder)]
+        latest = next((log for log in reversed(logs) if log.figures), logs[-1] if logs else Record(folder))
+        return replace(latest, config={**latest.config, PROGRAM: "Dassl"} if latest.config else {})
+    config = dict(_leaves(read_yaml(folder / CONFIG, "config"))) if (folder / CONFIG).is_file() else {}
+    digests = _read_object(folder / IDENTITY).get("inputs", {})
+    results = _read_object(folder / RESULTS)
+    figures = {key: value for key, value in results.items() if isinstance(value, int | float) and isfinite(value)}
+    if "accuracy" in figures:
+        figures["error"] = 100 - figures["accuracy"]
+    if results.get("per_class"):
+        figures["average"] = fmean(row["accuracy"] for row in results["per_class"])
+    return Record(folder, folder / RESULTS if results else None, figures, config, digests)
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
+    content = read_json(file)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise DataError(f"{file} is not from a coopkit run. Move it away, or give another folder.")
+    if content["format"] > FORMAT:
+        raise DataError(f"{file} was written by a newer coopkit. Upgrade coopkit.")
+    return content
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in tree.items():
+        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", str(value))]

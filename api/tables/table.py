@@ -25,7 +25,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     place: Place
-    seed: int | None
+    seed: object
     value: float | None  # None: the run is missing or unfinished
     impossible: str = ""  # why there can be no such run
 
@@ -58,13 +58,20 @@ def whole_numbers(text: str, what: str, least: int = 0) -> list[int]:
 class Table:
     """Rows and columns come in the order of the entries. The entries of one place are the seeds of one setting."""
 
-    def __init__(self, entries: Sequence[Entry], title: str = "", ci95: bool = False) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        title: str = "",
+        ci95: bool = False,
+        columns: Sequence[str] = (),  # an order of their own
+        notes: Sequence[str] = (),
+    ) -> None:
         self.title = title
-        self.notes = list(dict.fromkeys(f"n/a: {entry.impossible}" for entry in entries if entry.impossible))
+        self.notes = list(dict.fromkeys([*notes, *(f"n/a: {e.impossible}" for e in entries if e.impossible)]))
         self.cells: dict[Place, Cell] = {}
         self.blanks: dict[Place, str] = {}
         self.rows = list(dict.fromkeys(entry.place[:2] for entry in entries))
-        self.columns = list(dict.fromkeys(entry.place.column for entry in entries))
+        self.columns = list(dict.fromkeys([*columns, *(entry.place.column for entry in entries)]))
         self.ci95 = ci95
         places: dict[Place, list[Entry]] = defaultdict(list)
         for entry in entries:

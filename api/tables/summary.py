@@ -1,0 +1,53 @@
+"""The seeds in one folder, summed up in CoOp's words."""
+
+from collections.abc import Collection
+from pathlib import Path
+from statistics import fmean
+
+from coopkit.tables.gather import differing, expected_seeds
+from coopkit.tables.records import is_run, read_record
+from coopkit.tables.table import spread_of
+from coopkit.utils.errors import DataError
+
+
+def subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}. Give a folder that holds runs.") from error
+
+
+def summarize(
+    folder: Path, keyword: str, test_log: bool = False, ci95: bool = False, seeds: Collection[int] = ()
+) -> tuple[str, float]:
+    """The text, and the mean. A run's own folder counts as one seed."""
+    inside = subfolders(folder)
+    records = [
+        read_record(run, test_log) for run in ([folder] if is_run(folder) and not any(map(is_run, inside)) else inside)
+    ]
+    records = [record for record in records if not seeds or record.seed in seeds]
+    done = [record for record in records if keyword in record.figures]
+    if not done:
+        raise DataError(
+            f"No finished run in {folder} reports {keyword!r}. Check the folder and --keyword; "
+            "a log of an evaluation may need --test-log."
+        )
+    for stated in ([record.settings for record in done], [record.inputs for record in done]):
+        if keys := differing(stated):
+            other = next(n for n, each in enumerate(stated) if each.get(keys[0]) != stated[0].get(keys[0]))
+            raise DataError(
+                f"{done[0].folder} and {done[other].folder} differ in {keys[0]} ({stated[0].get(keys[0])} and "
+                f"{stated[other].get(keys[0])}), so they are not seeds of one experiment. "
+                "--format text gives each setting its own row."
+            )
+    values = [record.figures[keyword] for record in done]
+    found = [record.seed for record in records]
+    lines = [f"Parsing files in {folder}"]
+    lines += [f"file: {record.file}. {keyword}: {value:.2f}%. " for record, value in zip(done, values, strict=True)]
+    lines += ["===", f"Summary of directory: {folder}"]
+    lines.append(f"* {keyword}: {fmean(values):.2f}% +- {spread_of(values, ci95):.2f}%")
+    lines += [f"Unfinished, and left out: {record.folder}" for record in records if keyword not in record.figures]
+    lines += [f"Missing: seed {seed}" for seed in expected_seeds(found, seeds) if seed not in found]
+    counted = [record.seed for record in done if record.seed is not None]
+    lines += [f"Counted more than once: seed {seed}" for seed in sorted(set(counted)) if counted.count(seed) > 1]
+    return "\n".join([*lines, "==="]), fmean(values)
