@@ -1,7 +1,6 @@
 """KgCoOp: knowledge-guided context optimisation (arXiv 2303.13283)."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 import torch.nn.functional as F
@@ -28,10 +27,6 @@ class KgCoOp(GuidedContextMethod):
     def build_model(self) -> None:
         options = self.options
         self.learn_words("a photo of a" if options.ctx_init else "", options.n_ctx, per_class=options.csc)
-
-    @cached_property
-    def anchors(self) -> Tensor:
-        return self.clip.encode_text(self.classes.prompts())
 
     def guidance(self, text: Tensor) -> Tensor:
         return self.options.w * (1 - F.cosine_similarity(text, self.anchors).mean())

@@ -1,7 +1,6 @@
 """ProGrad: prompt-aligned gradient (arXiv 2205.14865)."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -50,10 +49,6 @@ class ProGrad(GuidedContextMethod):
         phrase = self.classes.template.partition("{}")[0].replace("_", " ") if options.ctx_init else ""
         words = len(phrase.split())
         self.learn_context(options.n_ctx, phrase, words, per_class=options.csc, position=options.class_token_position)
-
-    @cached_property
-    def anchors(self) -> Tensor:
-        return self.clip.encode_text(self.classes.prompts())
 
     def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logits, t = self.model_inference(images, self.class_features()), self.options.t

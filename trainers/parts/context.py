@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch.nn.functional as F
@@ -77,7 +78,7 @@ class LossKeys:
 
 
 class GuidedContextMethod(ContextMethod):
-    """The config keys that the code of ProGrad, KgCoOp and MSGCoOp has in common."""
+    """A context that frozen CLIP guides, with the config keys that ProGrad, KgCoOp and MSGCoOp have in common."""
 
     @dataclass(frozen=True)
     class Config:
@@ -91,3 +92,8 @@ class GuidedContextMethod(ContextMethod):
     def extend_cfg(cls, cfg: CfgNode) -> None:
         super().extend_cfg(cfg)
         cfg.LOSS = to_section(LossKeys)
+
+    @cached_property
+    def anchors(self) -> Tensor:
+        """Frozen CLIP's class features [C, D], which only training needs."""
+        return self.clip.encode_text(self.classes.prompts())
