@@ -36,9 +36,14 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm would leave a thread behind in the caller's process
+
+
 def progress_bar(name: str, total: int, done: int = 0, unit: str = "image") -> tqdm:
     """Shown in a terminal or a notebook, and left out where the output goes to a file."""
-    return tqdm(desc=name, total=total, initial=done, unit=unit, disable=None, leave=False, dynamic_ncols=True)
+    hide = False if "ipykernel" in sys.modules else None  # a notebook's streams do not count as terminals
+    return _Bar(None, name, total, initial=done, unit=unit, disable=hide, leave=False, dynamic_ncols=True, miniters=1)
 
 
 def clock(seconds: float) -> str:
