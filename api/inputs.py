@@ -31,6 +31,7 @@ CHANNELS = (1, 3, 4)
 
 def each_image(images: ManyImages) -> Iterator[Any]:
     """Single images, with folders and batches opened up, and paths as text. No file is read yet."""
+    parts: Any
     empty, found = [], False
     for given in images if _is_collection(images) else [images]:  # type: ignore[union-attr]
         if isinstance(given, str | os.PathLike):
@@ -71,6 +72,7 @@ def class_names(classes: ClassNames) -> list[str]:
         if not os.path.exists(file := os.path.expanduser(classes)):  # noqa: PTH110, PTH111
             raise DataError(f"{str(classes)!r:.200} is no file, and only one class. Name two or more, such as cat,dog.")
         given = read_class_list(Path(file))
+        log.info("Read %d class names from %s, beginning with %s", len(given), file, given[:3])
     else:
         given = [str(name) for name in classes]
     given = [name for name in given if name.strip()]

@@ -20,6 +20,7 @@ MAX_CLASSES = 25_000
 MAX_NAME_LENGTH = 255
 SEPARATORS = ",;\t|"
 SAMPLE_ROWS = 200  # looked at to find the separator and the columns
+TITLE_ROWS = 3  # above the heading of a class list
 
 # Headings, as `_heading` spells them
 LABEL_HEADINGS = {"label", "labels", "class", "classes", "classname", "classnames", "category", "categories"}
@@ -79,8 +80,9 @@ def read_labels(file: Path) -> list[Example]:
     text, folder = _text(file, "label file"), file.absolute().parent
 
     def locate(cell: str) -> str | None:
-        paths = (os.path.join(folder, name) for name in (cell, cell.replace("\\", "/")))  # noqa: PTH118 (Path is slower)
-        return next(filter(os.path.isfile, paths), None)
+        plain = cell.replace("\\", "/")  # a table may come from another system than its images
+        names = dict.fromkeys((cell, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))))
+        return next(filter(os.path.isfile, (os.path.join(folder, name) for name in names)), None)  # noqa: PTH118
 
     # The right separator, and the right column, are those that give the names of files.
     places = Counter(
@@ -131,28 +133,28 @@ def read_class_list(file: Path) -> list[str]:
     """Names, one a line or all in one line, or a table's column under a heading such as `class`."""
     text = _text(file, "class list")
     tables = {separator: list(_rows(text, separator, file, strict=False)) for separator in SEPARATORS}
-    if not tables[","]:
+    rows = max(tables.values(), key=lambda rows: sum(len(row.cells) > 1 for row in rows))
+    if not rows:
         raise DataError(f"The class list {file} is empty. Write one name a line.")
-    widest = max(SEPARATORS, key=lambda separator: sum(len(row.cells) > 1 for row in tables[separator]))
-    if len(tables[widest]) == 1:
-        return list(filter(None, tables[widest][0].cells))
+    if len(rows) == 1 and not rows[0].columns(NAME_HEADINGS):
+        return list(filter(None, rows[0].cells))
+    headers = [n for n, row in enumerate(rows[: TITLE_ROWS + 1]) if len(row.cells) > 1 and row.columns(NAME_HEADINGS)]
+    if not headers or 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows):
+        return _one_column(text, file)
+    if len(headers) > 1 or len(columns := rows[headers[0]].columns(NAME_HEADINGS)) > 1:
+        raise DataError(f"Several cells of {file} look like the heading of the class names. Write one name a line.")
+    return list(filter(None, (row.cell(columns[0]) for row in rows[headers[0] + 1 :])))
 
-    for n, header in enumerate(tables[widest][:SAMPLE_ROWS]):
-        if len(header.cells) > 1 and (columns := header.columns(NAME_HEADINGS)):
-            if len(columns) > 1:
-                raise DataError(f"Several columns of {file} could hold the class names. Keep one of them.")
-            names = (row.cell(columns[0]) for row in tables[widest][n + 1 :])
-            return list(filter(None, names))
 
-    # One column. A name may hold commas, and a spreadsheet may have put quotes around it and separators beside it.
+def _one_column(text: str, file: Path) -> list[str]:
+    """A name may hold commas, and a spreadsheet may have put quotes around it and separators beside it."""
     lines = [line.strip(f"{SEPARATORS} ") for line in text.split("\n")]
-    rows = [row for row in _rows("\n".join(lines), "\t", file) if not row.cells[0].startswith("# ")]
-    numbered = all(re.match(rf"\d+[{SEPARATORS}]", row.cells[0]) for row in rows[1:])
-    if numbered or any(len(row.cells) > 1 for row in rows):
+    rows = [row for row in _rows("\n".join(lines), "\t", file) if not re.match("# |sep=|.*:$", row.cells[0])]
+    numbered = [bool(re.match(rf"\d+[{SEPARATORS}]", row.cells[0])) for row in rows[1:]]
+    if (numbered and all(numbered)) or any(len(row.cells) > 1 for row in rows):
         raise DataError(f"The class list {file} has several columns. Put the heading `class` above that of the names.")
     heading = next((n for n, row in enumerate(rows) if row.columns(NAME_HEADINGS)), -1)
-    after_title = heading > 0 and rows[heading].line > rows[heading - 1].line + 1 and heading <= 3
-    if heading > 0 and not after_title:
+    if heading > TITLE_ROWS or (heading > 0 and rows[heading].line == rows[heading - 1].line + 1):
         raise DataError(
             f"Line {rows[heading].line} of {file}, {rows[heading].cells[0]!r}, may be a class or a heading. "
             "If it is a heading, remove the lines above it. If it is a class, add a first line `class`."

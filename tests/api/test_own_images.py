@@ -136,6 +136,11 @@ def test_label_files(table, text):
     assert table(text) == [("0.png", "cat", "train"), ("1.png", "sea lion", "train")]
 
 
+def test_accents_in_paths_may_be_stored_either_way(table):
+    Path("photos/a/0.png").rename("photos/é.png")
+    assert len(table(unicodedata.normalize("NFD", "é.png,cat\na/1.png,dog"))) == 2
+
+
 def test_a_split_column_and_mixed_letter_case(table):
     found = table("path,label,split\na/0.png,Cat,Train\na/1.png,cat,validation\na/2.png,cat,test")
     assert found == [("0.png", "cat", "train"), ("1.png", "cat", "val"), ("2.png", "cat", "test")]
@@ -194,7 +199,7 @@ def read_list(text):
         "cat\ntench, a fish\n",
         "\ufeffcat\r\n\r\n tench, a fish \r\nCAT\r\n",
         'cat,"tench, a fish"',
-        "# my classes\ncat\ntench, a fish",
+        "# version 2\nMy animals:\ncat\ntench, a fish",
         'My classes\n\nClass,\ncat,\n"tench, a fish",\n,\n',
         "Animals\nid;NAME\n0;cat\n1;tench, a fish",
     ],
@@ -209,6 +214,8 @@ def test_class_lists(text):
         ("\n", "empty"),
         ("cat\nCat", "two or more"),
         ("0,cat\n1,dog", "several columns"),
+        ("id,class", "two or more"),
+        ("Classes, 2024\nid,class\n0,cat\n1,dog", "Several cells"),
         ("bottle\nlabel\ncap", "may be a class or a heading"),
     ],
 )
