@@ -122,9 +122,9 @@ def _reading(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _from_open_clip(model: dict[str, Any], preprocess: dict[str, Any]) -> Architecture:
-    tower = {"layers": 12, "mlp_ratio": 4.0}
+    tower: dict[str, Any] = {"layers": 12, "mlp_ratio": 4.0}
     vision = tower | {"width": 768, "head_width": 64, "patch_size": 16, "image_size": 224}
-    text = tower | {"width": 512, "heads": 8, "context_length": 77, "vocab_size": 49408, "eos_id": None}
+    text = tower | {"width": 512, "heads": 8, "context_length": 77, "vocab_size": 49408, "eos_id": 0}
     vision |= _only(model["vision_cfg"], vision, _VISION)
     text |= _only(model["text_cfg"], text, _TEXT)
     _only(model, ("embed_dim", "vision_cfg", "text_cfg", "quick_gelu"), {"quick_gelu": (True, False)})
@@ -165,8 +165,8 @@ def _from_transformers(config: dict[str, Any]) -> Architecture:
 
     def read(name: str, width: int, heads: int, **defaults: int) -> tuple[Tower, dict[str, Any]]:
         given = config.get(f"{name}_config_dict")  # the older key wins, as it does in transformers
-        values = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": heads, **defaults}
-        values |= {"num_hidden_layers": 12, "hidden_act": "quick_gelu"}
+        values: dict[str, Any] = {"num_hidden_layers": 12, "hidden_act": "quick_gelu", **defaults}
+        values |= {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": heads}
         values |= (config.get(f"{name}_config") or {}) if given is None else given
         _require(values, {"hidden_act": ("quick_gelu", "gelu"), "layer_norm_eps": (1e-5,)})
         layers, heads = (int(values["num_hidden_layers"]),), int(values["num_attention_heads"])

@@ -49,7 +49,7 @@ class Group:
             )
             for label, result in tested[0].classes.items()
         ]
-        return sorted(rows, key=lambda row: fmean(row.accuracies))[: self.class_limit]
+        return sorted(rows, key=lambda row: (fmean(row.accuracies), -row.total))[: self.class_limit]
 
     def differences(self) -> dict[str, list[str]]:
         """The settings that differ among the runs that have them. Paths and addresses stay off the page."""
@@ -74,7 +74,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     """A run without results joins the first group of its dataset, classes and split."""
     by_task: dict[tuple[str, str, str], dict[object, list[Run]]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.accuracy is None):
-        task = run.setting("DATASET.NAME"), run.setting("DATASET.SUBSAMPLE_CLASSES"), run.setting("TEST.SPLIT")
+        task = run.dataset, run.setting("DATASET.SUBSAMPLE_CLASSES"), run.setting("TEST.SPLIT")
         counts = tuple((label, result.total) for label, result in run.classes.items())
         images: object = (run.record.digests.get("test images"), counts)
         if run.accuracy is None:

@@ -84,7 +84,7 @@ class Predictions:
 
 def read_predictions(file: Path, examples: int) -> tuple[Predictions, Counter[tuple[str, str]]]:
     """Up to `examples` of each kind, and how often each true name got each predicted one."""
-    predictions = Predictions(*(MostConfident(examples) for _ in range(3)))
+    predictions = Predictions(MostConfident(examples), MostConfident(examples), MostConfident(examples))
     try:
         with file.open(encoding="utf-8-sig") as lines:
             return predictions, Counter(predictions.add(json.loads(line)) for line in lines if line.strip())

@@ -44,6 +44,12 @@ class Run:
         return self.setting("TRAINER.NAME", self.record.folder.absolute().name)
 
     @property
+    def dataset(self) -> str:
+        """A user's own images go by the name of their folder."""
+        name = self.setting("DATASET.NAME")
+        return Path(self.setting("DATASET.ROOT")).name or name if name == "ImageFolder" else name
+
+    @property
     def accuracy(self) -> float | None:
         return self.record.figure("accuracy")
 

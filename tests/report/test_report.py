@@ -123,6 +123,11 @@ def test_only_runs_on_the_same_images_are_compared(write_run, report, tmp_path):
     assert table(page, "settings") == [["OPTIM.LR", "0.1", "0.2", "–"], ["TRAINER.URL", "(an address)", "…/y", "–"]]
 
 
+def test_own_images_go_by_their_folder(write_run, report, tmp_path):
+    own = {"DATASET": {"NAME": "ImageFolder", "ROOT": "/data/my birds"}}
+    assert "<h1>my birds</h1>" in report(write_run(tmp_path / "run", NAMES, ROWS, settings=own))
+
+
 def test_curves_of_a_stopped_and_resumed_run(write_run, report, tmp_path):
     run = write_run(tmp_path / "run", NAMES, [], losses=[9, 8, 7, 6])
     Board(run / "tensorboard").write([(step, {"train/loss": loss}) for step, loss in ((3, 5), (4, 4), (5, 3))])
