@@ -37,7 +37,7 @@ def load_model(name: str, device: torch.device | str, dtype: torch.dtype | None,
         if not processor.chat_template:
             raise ModelError(f"The generator {name} has no chat template. Choose an instruction-tuned model.")
         log.info("Loading the generator %s", name)
-        model = model_class.from_pretrained(source, dtype=dtype, device_map=device, trust_remote_code=False)
+        model = model_class.from_pretrained(source, dtype=dtype, trust_remote_code=False).to(device)
     except CoopkitError:
         raise
     except Exception as error:  # the hub, safetensors and transformers share no base class

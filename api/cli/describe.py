@@ -1,0 +1,99 @@
+"""`coopkit describe`: class descriptions from a language model, in the form that DATASET.DESCRIPTIONS takes."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from coopkit.datasets import build_dataset
+from coopkit.datasets.label_files import read_class_list
+from coopkit.engine import setup_cfg
+from coopkit.engine.classes import read_descriptions
+from coopkit.engine.device import DTYPES, pick_device, pick_precision
+from coopkit.utils.errors import DataError, ModelError, RunError
+from coopkit.utils.files import write_json
+from coopkit.utils.logs import log, progress_bar
+from coopkit.vlm import GeneratorSettings, open_generator
+from coopkit.vlm.describing import describe
+from coopkit.vlm.settings import DEFAULT_MODEL, KEY_VARIABLE
+
+SAVE_EVERY = 5.0  # seconds
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    settings = GeneratorSettings(args.model, args.server, concurrency=args.concurrency, timeout=args.timeout)
+    names, output = _names(args), args.output.expanduser()
+    if output.exists() and not (args.resume or args.overwrite):
+        raise RunError(f"{output} exists. Add --resume to describe the classes that it lacks, or --overwrite.")
+    done = read_descriptions(output) if args.resume and output.exists() else {}
+
+    if missing := [name for name in names if not done.get(name)]:
+        device = pick_device()
+        generator = open_generator(settings, device, DTYPES[pick_precision(args.precision, device)], images=False)
+        _save_as_they_come(describe(generator, missing, args.context), done, names, output)
+    if silent := [name for name in names if not done.get(name)]:
+        raise ModelError(f"{args.model} wrote nothing usable for {', '.join(silent[:20])}. Try another with --resume.")
+    log.info("%s describes %d classes. The text is model-written: read it before you rely on it.", output, len(done))
+    return 0
+
+
+def _save_as_they_come(
+    results: Iterator[tuple[str, list[str]]], done: dict[str, list[str]], names: Sequence[str], output: Path
+) -> None:
+    def save() -> None:
+        write_json(output, {name: done[name] for name in names if name in done} | done)
+
+    saved, changed = -SAVE_EVERY, False
+    try:
+        with progress_bar("describing", len(names), sum(bool(done.get(name)) for name in names), "class") as bar:
+            for name, texts in results:
+                if texts:
+                    done[name], changed = texts, True
+                if changed and time.monotonic() - saved > SAVE_EVERY:
+                    save()
+                    saved = time.monotonic()
+                bar.update()
+    except BaseException:
+        if changed:
+            log.warning("The classes described so far go to %s. Add --resume to go on.", output)
+        raise
+    finally:
+        if changed:
+            save()
+
+
+def _names(args: argparse.Namespace) -> list[str]:
+    if args.dataset:
+        cfg = setup_cfg({"TRAINER.NAME": "ZeroshotCLIP", "DATASET.NAME": args.dataset, "DATASET.ROOT": args.root})
+        names = build_dataset(cfg).classnames
+    else:
+        names = (
+            read_class_list(args.classes_file) if args.classes_file else list(map(str.strip, args.classes.split(",")))
+        )
+    if not any(names):
+        raise DataError("No class is named. Write them like --classes cat,dog.")
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="coopkit describe",
+        description='Have a language model describe classes. Each description continues "a photo of {class}, ...".',
+    )
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--classes", metavar="A,B,C")
+    source.add_argument("--classes-file", type=Path, metavar="FILE", help="one name a line")
+    source.add_argument("--dataset", help="the classes of this dataset, under --root")
+    parser.add_argument("--root", default="", help="the folder that holds the datasets")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.json")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="keep what the output holds, and add the rest")
+    existing.add_argument("--overwrite", action="store_true", help="replace the output")
+    parser.add_argument("--context", default="", help='what the pictures are, such as "satellite images"')
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a chat model, with or without vision (%(default)s)")
+    parser.add_argument("--server", default="", help=f"such as http://localhost:8000/v1; its key is ${KEY_VARIABLE}")
+    parser.add_argument("--concurrency", type=int, default=GeneratorSettings.concurrency, help="requests in flight")
+    parser.add_argument("--timeout", type=float, default=GeneratorSettings.timeout, help="seconds for one request")
+    parser.add_argument("--precision", default="auto", choices=["auto", *DTYPES], help="of a local model")
+    return parser
