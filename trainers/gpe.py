@@ -13,6 +13,8 @@ from coopkit.engine.classes import PHOTO
 from coopkit.engine.options import option
 from coopkit.trainers.parts.prompts import read_only_prompts
 
+COVARIANCE_SCALE = 100  # unit features vary so little that the paper's weight alone leaves the term inert
+
 
 @TRAINER_REGISTRY.register()
 class GPE(Method):
@@ -26,7 +28,7 @@ class GPE(Method):
         aux_reads_input: bool = False
         modality: Literal["both", "text", "image"] = "both"
         pairing: Literal["group", "pair"] = "group"
-        covariance: Literal["prompts", "raw_prompts", "dimensions"] = "raw_prompts"
+        covariance: Literal["scaled_prompts", "prompts", "raw_prompts", "dimensions"] = "scaled_prompts"
         cov_weight: float = option(500.0, minimum=0)
         special_token: bool = True
         ensemble: Literal["logits", "probabilities"] = "logits"
@@ -100,4 +102,5 @@ def covariance_loss(features: Tensor, form: str) -> Tensor:
     z = z - z.mean(-1, keepdim=True)
     gram = z.mT @ z if size > observations else z @ z.mT  # both have the same sum of squares
     off_diagonal = gram.square().sum((1, 2)) - z.square().sum(-1).square().sum(-1)
-    return off_diagonal.mean() / (size * max(observations - 1, 1) ** 2)
+    scale = COVARIANCE_SCALE if form == "scaled_prompts" else 1
+    return scale * off_diagonal.mean() / (size * max(observations - 1, 1) ** 2)

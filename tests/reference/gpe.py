@@ -94,5 +94,6 @@ class GPE(Textbook):
                 z = z - z.mean(-1, keepdim=True)
                 covariance = z @ z.mT / (z.shape[2] - 1)
                 off_diagonal = covariance * (1 - torch.eye(z.shape[1], device=z.device))
-                terms[f"cov_{side}"] = options.cov_weight * off_diagonal.square().sum((1, 2)).mean() / z.shape[1]
+                weight = options.cov_weight * (100 if options.covariance == "scaled_prompts" else 1)
+                terms[f"cov_{side}"] = weight * off_diagonal.square().sum((1, 2)).mean() / z.shape[1]
         return terms
