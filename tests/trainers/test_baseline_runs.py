@@ -1,12 +1,14 @@
 """The baselines' recipes and scripts, and each through the engine."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
+from coopkit.cli import main
 from coopkit.engine import setup_cfg
 from coopkit.engine.config import flatten
 from coopkit.engine.setup import RECIPES
@@ -98,3 +100,11 @@ def test_scripts_hand_their_arguments_to_the_protocol_runner(name):
         protocol = "fewshot" if script.stem == "zeroshot" else script.stem
         assert protocol in PROTOCOLS
         assert done.stdout.endswith(f" protocol {protocol} --trainer {name} eurosat SEED 1\n")
+
+
+@pytest.mark.parametrize("name", ["ZeroshotCLIP2", "LinearProbe"])
+def test_methods_without_epochs_fill_a_protocols_table(tiny_backbone, tmp_path, capsys, name):
+    words = ["digits", "--seeds", "1", "--shots", "1", "--output", str(tmp_path), "TEST.MAX_IMAGES", "4"]
+    assert main(["protocol", "fewshot", "--trainer", name, *words, "MODEL.BACKBONE.NAME", tiny_backbone]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert any(name in row[:2] and re.fullmatch(r"\d+\.\d\d", row[-1]) for row in rows)
