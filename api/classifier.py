@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from PIL.Image import Image
+from torch import Tensor
 from yacs.config import CfgNode
 
 from coopkit.clip import load_clip
@@ -44,6 +46,12 @@ class OwnImages(DatasetBase):
     """Splits that are already chosen, with ImageFolder's template."""
 
     config_name = ImageFolder.config_name
+
+
+class _Read(NamedTuple):
+    path: str | None
+    pixels: Tensor
+    picture: Image | None  # for a verifier, where there is no file
 
 
 class Classifier:
@@ -120,8 +128,8 @@ class Classifier:
         """A prediction for each image, in order. A folder stands for all images in and below it."""
         if classes is not None:
             return self.with_classes(classes).predict(images)
-        # An iterator may make its images as it goes, such as a video's frames. Those are never all kept.
-        sources = images if isinstance(images, Iterator) else list(each_image(images))
+        # Other collections may make their images as they go, such as a video's frames. Those are never all kept.
+        sources = list(each_image(images)) if isinstance(images, str | Path | list | tuple) else images
         predictions = []
         with progress_bar("predicting", len(sources) if isinstance(sources, list) else 0) as bar:
             for result in self.stream(sources):
@@ -133,10 +141,10 @@ class Classifier:
 
     def stream(self, images: ManyImages) -> Iterator[Prediction | Unreadable]:
         """Like `predict`, but in constant memory, and going on after an image that cannot be read."""
-        sources, batch = each_image(images), self._loader.test_batch
-        while chunk := list(islice(sources, max(batch, VERIFIED_AT_ONCE) if self._verifier else batch)):
-            results = [result for n in range(0, len(chunk), batch) for result in self._score(chunk[n : n + batch])]
-            yield from self._verify(chunk, results, self._verifier) if self._verifier else results
+        read = map(self._read, each_image(images))
+        while chunk := list(islice(read, VERIFIED_AT_ONCE if self._verifier else self._loader.test_batch)):
+            predictions = self._classify([image for image in chunk if isinstance(image, _Read)])
+            yield from (next(predictions) if isinstance(image, _Read) else image for image in chunk)
 
     def evaluate(self, images: PathLike) -> Evaluation:
         """On a folder or label file as `fit` takes it: its test split, or else its validation split, or else all."""
@@ -159,32 +167,25 @@ class Classifier:
         epoch = self._saved.epoch if self._saved else 0
         Checkpoint.of(self._method, settings, epoch).save(check_output(path, overwrite))
 
-    def _score(self, batch: list[Any]) -> list[Prediction | Unreadable]:
-        paths = [image if isinstance(image, str) else None for image in batch]
-        pixels, results = {}, dict[int, Prediction | Unreadable]()
-        for n, image in enumerate(batch):
-            try:
-                pixels[n] = self._loader.transform(picture(image))
-            except DataError as error:
-                results[n] = Unreadable(paths[n], DataError(*error.args))  # without the frames, which hold pixels
-        if pixels:
-            for n, row in zip(pixels, self._scorer(torch.stack(list(pixels.values()))).numpy(), strict=True):
-                best = int(row.argmax())
-                results[n] = Prediction(self._names[best], float(row[best]), paths[n], best, self._names, row.copy())
-        return [results[n] for n in range(len(batch))]
+    def _read(self, image: Any) -> _Read | Unreadable:
+        """At once, because an iterator may give the same object again with the next frame in it."""
+        path = image if isinstance(image, str) else None
+        try:
+            rgb = picture(image)
+        except DataError as error:
+            return Unreadable(path, DataError(*error.args))  # without the frames, which hold pixels
+        return _Read(path, self._loader.transform(rgb), rgb if self._verifier and not path else None)
 
-    def _verify(
-        self, images: list[Any], results: list[Prediction | Unreadable], verifier: "Verifier"
-    ) -> list[Prediction | Unreadable]:
-        read = {n: result for n, result in enumerate(results) if isinstance(result, Prediction)}
-        if read:
-            shown = [result.path or picture(images[n]) for n, result in read.items()]
+    def _classify(self, images: list[_Read]) -> Iterator[Prediction]:
+        batches = torch.stack([image.pixels for image in images]).split(self._loader.test_batch)
+        rows = torch.cat([self._scorer(batch) for batch in batches]).numpy()
+        choices: list[tuple[int, float, str | None]] = [(int(row.argmax()), float(row.max()), None) for row in rows]
+        if self._verifier:
+            shown = [image.picture or str(image.path) for image in images]
             with seeded("verifier"):  # loading a generator draws random numbers
-                decisions = verifier.decide(shown, [result.probabilities for result in read.values()], self._names)
-            for (n, result), choice in zip(read.items(), decisions, strict=True):
-                name, confidence = self._names[choice.label], choice.confidence
-                results[n] = replace(result, label=name, index=choice.label, confidence=confidence, route=choice.route)
-        return results
+                choices = [(d.label, d.confidence, d.route) for d in self._verifier.decide(shown, rows, self._names)]
+        for image, row, (index, confidence, route) in zip(images, rows, choices, strict=True):
+            yield Prediction(self._names[index], confidence, image.path, index, self._names, row.copy(), route)
 
 
 def load(path: PathLike, *, backbone: str | None = None, settings: Mapping[str, Any] | None = None) -> Classifier:

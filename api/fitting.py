@@ -112,7 +112,8 @@ def _train(chosen: LabelledImages, given: Settings, cfg: CfgNode) -> dict[str, A
     cfg = _config(_schedule(cfg, len(train), "OPTIM.MAX_EPOCH" in given) | {"TEST.NO_TEST": not chosen.test} | given)
     try:
         run = build_trainer(cfg, OwnImages(train, val=chosen.val, test=chosen.test, classnames=chosen.names))
-        log.info("Training %s, with its state in %s", cfg.TRAINER.NAME, run.folder.path)
+        size = sum(tensor.numel() for tensor in run.model.parameters())  # bad names fail here, with nothing written
+        log.info("Training %s (%s parameters), with its state in %s", cfg.TRAINER.NAME, f"{size:,}", run.folder.path)
         return run.run()
     except RunError as error:
         raise RunError(str(error).replace("another --output-dir", "another output name or --run-dir")) from error

@@ -70,6 +70,8 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
     for name, count in counts.items():
         if count > counts[best.setdefault(key := name_key(name), name)]:
             best[key] = name
+    if not all(map(str.strip, counts)):
+        raise DataError("A class's name is blank. Rename it.")
     if len(best) > MAX_CLASSES:
         raise DataError(f"There are {len(best):,} classes, and the limit is {MAX_CLASSES:,}. Check the labels.")
     return {key: clean_name(name) for key, name in best.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import coopkit
 from coopkit.clip import Images
@@ -50,6 +50,13 @@ def test_stream_reads_no_further_than_a_batch(model):
     frames = (np.full((9, 9), n, np.uint8) for n in range(100))
     next(model.stream(frames))
     assert len(list(frames)) >= 92
+
+
+def test_frames_that_share_one_object(model, photos):
+    frames = [Image.open(photos / name) for name in ("cat/0.png", "dog/0.png")]
+    frames[0].save("film.tif", save_all=True, append_images=frames[1:])
+    with Image.open("film.tif") as film:
+        assert model.predict(ImageSequence.Iterator(film)) == model.predict(frames)
 
 
 def test_evaluate(model, make_photos):

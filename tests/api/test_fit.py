@@ -90,6 +90,8 @@ def test_a_stopped_fit_continues_to_the_same_model(make_photos, command, monkeyp
     [
         ({".": 0}, "holds no images"),
         ({".": 3}, "into a subfolder"),
+        ({"cat": 1, " ": 1}, "name is blank"),
+        ({"cat": 1, "x " * 99: 1}, "Shorten the class name"),
         ({"cat": 3}, "only one class, 'cat'"),
         ({"train/cats": 1, "train/dog": 1, "test/cat": 1}, "no training image of 1 class(es), such as 'cat'"),
     ],
