@@ -60,7 +60,7 @@ class ServerGenerator:
             # What the environment holds for OpenAI's own service is not for this server.
             default_headers={
                 "Authorization": f"Bearer {key}",
-                **dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),  # type: ignore[dict-item]
+                **dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),  # type: ignore[arg-type]
             },
             # Images go to the given address alone: no redirect, and no proxy from the environment.
             http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=False),
