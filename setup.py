@@ -15,7 +15,7 @@ setup(
     install_requires=[
         "torch>=2.9",
         "torchvision>=0.24",
-        "transformers>=5.17",
+        "transformers>=5.27",
         "filelock>=3.16",
         "ftfy>=6.2",
         "gdown>=7.0",
@@ -46,7 +46,7 @@ setup(
             "pytest>=8.3",
             "pytest-xdist>=3.6",
             "ruff>=0.8",
-            "transformers[serving]>=5.17",
+            "transformers[serving]>=5.27",
         ]
     },
     entry_points={"console_scripts": ["coopkit = coopkit.cli:main"]},

@@ -20,7 +20,6 @@ from coopkit.datasets.label_files import name_key
 from coopkit.engine import TRAINER_REGISTRY, Classes, Method, setup_cfg
 from coopkit.engine.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from coopkit.engine.classes import classes_of, describe, read_descriptions
-from coopkit.engine.config import Settings, flatten
 from coopkit.engine.device import DTYPES, pick_device, pick_precision, seeded
 from coopkit.engine.evaluation import Scorer
 from coopkit.engine.loading import Loader
@@ -28,6 +27,7 @@ from coopkit.engine.metrics import classification_metrics
 from coopkit.inputs import ClassNames, ManyImages, PathLike, class_names, each_image, picture
 from coopkit.outputs import check_output
 from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable
+from coopkit.utils.config import Settings, flatten
 from coopkit.utils.errors import ConfigError, DataError, ModelError
 from coopkit.utils.logs import progress_bar
 

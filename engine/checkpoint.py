@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coopkit.engine.config import Settings
 from coopkit.engine.method import Method
+from coopkit.utils.config import Settings
 from coopkit.utils.errors import ModelError
 from coopkit.utils.files import atomic_write, read_text
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coopkit.engine.checkpoint import OWN_CLASSES, Checkpoint, check_shapes, digest_of_tensors, unpickle
-from coopkit.engine.config import Settings
 from coopkit.engine.method import Method
+from coopkit.utils.config import Settings
 from coopkit.utils.errors import ModelError
 from coopkit.utils.pickles import Record
 

@@ -5,7 +5,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from coopkit.clip.sources import DEFAULT_BACKBONE
-from coopkit.engine.config import flatten
+from coopkit.utils.config import flatten
 from coopkit.utils.errors import ConfigError, unknown_name
 
 DEFAULTS: dict[str, Any] = {

@@ -14,15 +14,22 @@ from yacs.config import CfgNode
 
 from coopkit.datasets import Datum
 from coopkit.engine.board import Board
-from coopkit.engine.config import Settings, dump, flatten, read_settings
+from coopkit.utils.config import Settings, dump, flatten, read_settings
 from coopkit.utils.errors import RunError
 from coopkit.utils.files import read_json, write_json, write_text
 from coopkit.utils.logs import logging_to
-
-FORMAT = 1
-CONFIG, IDENTITY, LOG, SHOTS, BOARD = "config.yaml", "run.json", "log.txt", "shots.txt", "tensorboard"
-RESULTS, PREDICTIONS = "results.json", "predictions.jsonl"
-TRAINING_STATE, EVALUATION_STATE = "resume.pth", "resume.json"
+from coopkit.utils.run_files import (
+    BOARD,
+    CONFIG,
+    EVALUATION_STATE,
+    FORMAT,
+    IDENTITY,
+    LOG,
+    PREDICTIONS,
+    RESULTS,
+    SHOTS,
+    TRAINING_STATE,
+)
 
 
 class RunFolder:

@@ -10,11 +10,11 @@ from coopkit.clip.sources import is_local
 from coopkit.configs import CONFIG_DIR
 from coopkit.datasets import DatasetBase, dataset_class
 from coopkit.engine.checkpoint import find_checkpoint
-from coopkit.engine.config import Settings, flatten, merge, read_settings
 from coopkit.engine.coop_checkpoint import read_model
 from coopkit.engine.defaults import DEFAULTS, check_values, get_cfg_default
 from coopkit.engine.method import TRAINER_REGISTRY, Method
 from coopkit.engine.options import to_section
+from coopkit.utils.config import Settings, flatten, merge, read_settings
 from coopkit.utils.errors import ConfigError, unknown_name
 
 DEFAULT_RECIPE = "base2new"

@@ -16,10 +16,8 @@ from yacs.config import CfgNode
 from coopkit.clip import Images, load_clip
 from coopkit.datasets import DatasetBase, Datum, build_dataset
 from coopkit.engine import checkpoint, metrics
-from coopkit.engine import run_folder as files
 from coopkit.engine.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from coopkit.engine.classes import classes_of
-from coopkit.engine.config import dump, flatten
 from coopkit.engine.coop_checkpoint import read_model
 from coopkit.engine.defaults import NO_EFFECT_ON_RESULTS
 from coopkit.engine.device import DTYPES, device_name, pick_device, pick_precision, seeded
@@ -29,6 +27,8 @@ from coopkit.engine.method import TRAINER_REGISTRY, Labelled, Method
 from coopkit.engine.options import keys_without_effect
 from coopkit.engine.run_folder import RunFolder, digest_of, digest_of_images
 from coopkit.engine.training import Progress, Training
+from coopkit.utils import run_files as files
+from coopkit.utils.config import dump, flatten
 from coopkit.utils.errors import RunError, unknown_name
 from coopkit.utils.files import atomic_write, write_json, write_text
 from coopkit.utils.logs import clock, log, progress_bar

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import yaml
+
 from coopkit.utils.errors import DataError, RunError
 
 
@@ -32,6 +34,16 @@ def read_json(path: str | Path, what: str = "file") -> Any:
         return json.loads(read_text(path, what))
     except json.JSONDecodeError as error:
         raise DataError(f"The {what} {path} is not valid JSON: {error}. Repair or replace it.") from error
+
+
+def read_yaml(path: str | Path, what: str = "file") -> dict[str, Any]:
+    try:
+        tree = yaml.load(read_text(path, what), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    except yaml.YAMLError as error:
+        raise DataError(f"The {what} {path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(tree, dict):
+        raise DataError(f"The {what} {path} must hold `KEY: value` lines.")
+    return tree
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from coopkit.utils.errors import DataError
-from coopkit.utils.files import read_json, read_text
+from coopkit.utils.files import read_json, read_text, read_yaml
+from coopkit.utils.run_files import CONFIG, PREDICTIONS, RESULTS
 from coopkit.vlm.verifier import posterior, route_of
 
 NOT_ASKED, NO_CLASS = -2, -1
@@ -85,7 +85,7 @@ def find_runs(folders: Sequence[str | Path]) -> list[Run]:
     """The finished G2D runs in and below `folders`."""
     runs: dict[Path, Run] = {}
     for folder in folders:
-        files = sorted(Path(folder).expanduser().rglob("results.json"))
+        files = sorted(Path(folder).expanduser().rglob(RESULTS))
         found = {file.parent.resolve(): run for file in files if (run := _read(file.parent))}
         if not found:
             raise DataError(f"{folder} holds no finished G2D run. Give a run's output folder, or a folder above it.")
@@ -95,17 +95,17 @@ def find_runs(folders: Sequence[str | Path]) -> list[Run]:
 
 
 def _read(folder: Path) -> Run | None:
-    results = read_json(folder / "results.json")
+    results = read_json(folder / RESULTS)
     if not isinstance(results, dict) or "g2d" not in results:
         return None
     try:
-        cfg = yaml.safe_load(read_text(folder / "config.yaml"))
-        records = [json.loads(line) for line in read_text(folder / "predictions.jsonl").splitlines()]
+        cfg = read_yaml(folder / CONFIG)
+        records = [json.loads(line) for line in read_text(folder / PREDICTIONS).splitlines()]
         settings = {key: value for key, value in cfg["TRAINER"]["G2D"].items() if key not in NEUTRAL}
         settings |= {"BACKBONE": cfg["MODEL"]["BACKBONE"]["NAME"], "TEMPLATE": cfg["DATASET"]["PROMPT"]}
         settings |= {"SPLIT": results["split"], "MAX_IMAGES": cfg["TEST"]["MAX_IMAGES"], "CLASSES": results["classes"]}
         whole = len(records) == results["total"]
-    except (ValueError, LookupError, TypeError, yaml.YAMLError):
+    except (ValueError, LookupError, TypeError):
         whole = False
     if not whole:
         raise DataError(f"The run in {folder} is damaged. Delete its results.json, and run it again.")

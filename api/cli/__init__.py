@@ -15,7 +15,7 @@ COMMANDS = {
     "train": "train or evaluate one model, with CoOp's flags",
     "protocol": "run all the runs of a paper's table",
     "results": "summarise runs over seeds",
-    "analyze": "G2D's tables and plots, from stored answers",
+    "analyze": "G2D's studies, tables and plots",
     "data": "list, download or check datasets",
     "describe": "have a language model describe classes",
 }

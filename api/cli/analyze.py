@@ -39,17 +39,17 @@ def main(argv: list[str]) -> int:
 
 def _study(args: argparse.Namespace) -> None:
     from coopkit.analysis.studies import STUDIES, plan
-    from coopkit.cli.protocol import _datasets, _split
+    from coopkit.cli.protocol import chosen_datasets, split_words
     from coopkit.protocols import Experiment, execute, listing
     from coopkit.protocols.catalog import Protocol
     from coopkit.protocols.names import short_name
 
     if args.study not in STUDIES:
         raise unknown_name("study", args.study, STUDIES)
-    study, (names, overrides) = STUDIES[args.study], _split(args.words)
+    study, (names, overrides) = STUDIES[args.study], split_words(args.words)
     root, output = overrides.pop("DATASET.ROOT", args.root), overrides.pop("OUTPUT_DIR", args.output)
     experiment = Experiment("G2D", root, Path(output).expanduser().absolute(), overrides=overrides)
-    datasets = _datasets(Protocol(args.study, plan, "default", study.datasets), names, bool(root), args.list)
+    datasets = chosen_datasets(Protocol(args.study, plan, "default", study.datasets), names, bool(root), args.list)
     values = [value.strip() for value in args.values.split(",") if value.strip()]
     runs = plan(study, experiment, datasets, values, args.prior_files)
     if args.list:

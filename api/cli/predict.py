@@ -147,8 +147,8 @@ def _classifier(
 
     from yacs.config import CfgNode
 
-    from coopkit.engine.config import merge
     from coopkit.engine.options import from_section, to_section
+    from coopkit.utils.config import merge
     from coopkit.vlm import VerifierSettings
 
     cfg = CfgNode({"TRAINER": {"G2D": to_section(VerifierSettings)}})

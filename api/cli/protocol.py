@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     for plugin in args.plugin:
         load_plugin(plugin)
     protocol = PROTOCOLS[args.protocol]
-    names, overrides = _split(args.words)
+    names, overrides = split_words(args.words)
     shots = whole_numbers(overrides.pop("DATASET.NUM_SHOTS", args.shots), "shots", least=1)
     experiment = Experiment(
         args.trainer,
@@ -35,7 +35,9 @@ def main(argv: list[str]) -> int:
         overrides=overrides,
         config_file=args.config_file,
     )
-    datasets = _datasets(protocol, names, bool(experiment.root or experiment.given.get("DATASET.ROOT")), args.list)
+    datasets = chosen_datasets(
+        protocol, names, bool(experiment.root or experiment.given.get("DATASET.ROOT")), args.list
+    )
     if args.ablations and args.protocol != "ablation":
         raise ConfigError("--ablations goes with the ablation protocol. Leave it out here.")
     own = [args.ablations] if args.ablations else []
@@ -88,13 +90,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _split(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Datasets, and overrides from the first config key on. Upper case does not mark a key: UCF101 is a dataset."""
     first = next((n for n, word in enumerate(words) if "." in word or word in DEFAULTS), len(words))
     return list(words[:first]), parse_pairs(words[first:])
 
 
-def _datasets(protocol: Protocol, names: Sequence[str], has_root: bool, only_listing: bool) -> list[str]:
+def chosen_datasets(protocol: Protocol, names: Sequence[str], has_root: bool, only_listing: bool) -> list[str]:
     if not names and not has_root:
         log.info("No data is named, so this runs on scikit-learn's digits. For other data, set DATA to its folder.")
         return ["digits"]

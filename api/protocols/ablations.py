@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from coopkit.configs import CONFIG_DIR
-from coopkit.engine.config import flatten
 from coopkit.protocols.experiment import Experiment
 from coopkit.protocols.plans import base_to_new
 from coopkit.protocols.run import Run
-from coopkit.tables.records import read_yaml
+from coopkit.utils.config import flatten
 from coopkit.utils.errors import ConfigError
+from coopkit.utils.files import read_yaml
 
 ABLATIONS = CONFIG_DIR / "ablations"
 KINDS = ("training", "inference")

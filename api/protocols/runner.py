@@ -10,12 +10,12 @@ from pathlib import Path
 from tabulate import tabulate
 
 from coopkit.engine import build_trainer
-from coopkit.engine.run_folder import IDENTITY, RESULTS
 from coopkit.protocols.checks import check
 from coopkit.protocols.run import Run
 from coopkit.tables import Entry, Table, read_record
 from coopkit.utils.errors import CoopkitError
 from coopkit.utils.logs import clock, log, progress_bar
+from coopkit.utils.run_files import IDENTITY, RESULTS
 
 
 @dataclass

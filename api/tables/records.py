@@ -8,14 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
-
 from coopkit.tables.coop_log import logs_in, read_log
+from coopkit.utils.config import read_settings
 from coopkit.utils.errors import DataError
-from coopkit.utils.files import read_json, read_text
-
-FORMAT = 1
-CONFIG, IDENTITY, RESULTS = "config.yaml", "run.json", "results.json"
+from coopkit.utils.files import read_json
+from coopkit.utils.run_files import CONFIG, FORMAT, IDENTITY, RESULTS
 
 # The seeds of one setting may differ in these keys.
 INCIDENTAL = frozenset(
@@ -115,22 +112,13 @@ def read_record(folder: Path, test_log: bool = False) -> Record:
     return replace(record, model=model if model and model.config else None)
 
 
-def read_yaml(file: Path, what: str) -> dict[str, Any]:
-    try:
-        tree = yaml.load(read_text(file, what), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.YAMLError as error:
-        raise DataError(f"The {what} {file} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(tree, dict):
-        raise DataError(f"The {what} {file} must hold `KEY: value` lines.")
-    return tree
-
-
 def _read(folder: Path, test_log: bool) -> Record:
     if not (folder / IDENTITY).is_file() and not (folder / RESULTS).is_file():
         logs = [Record(folder, file, *read_log(file, test_log)) for file in logs_in(folder)]
         latest = next((log for log in reversed(logs) if log.figures), logs[-1] if logs else Record(folder))
         return replace(latest, config={**latest.config, PROGRAM: "Dassl"} if latest.config else {})
-    config = dict(_leaves(read_yaml(folder / CONFIG, "config"))) if (folder / CONFIG).is_file() else {}
+    settings = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    config = {key: str(list(value) if isinstance(value, tuple) else value) for key, value in settings.items()}
     digests = _read_object(folder / IDENTITY).get("inputs", {})
     results = _read_object(folder / RESULTS)
     figures = {key: value for key, value in results.items() if isinstance(value, int | float) and isfinite(value)}
@@ -150,8 +138,3 @@ def _read_object(file: Path) -> dict[str, Any]:
     if content["format"] > FORMAT:
         raise DataError(f"{file} was written by a newer coopkit. Upgrade coopkit.")
     return content
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in tree.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", str(value))]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from coopkit.cli import main
-from coopkit.engine.config import read_settings
+from coopkit.utils.config import read_settings
 from support.layouts import make_dataset
 
 METHOD_FILE = """\

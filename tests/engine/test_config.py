@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from coopkit.engine import device, setup_cfg
-from coopkit.engine.config import dump, flatten
 from coopkit.engine.optim import build_optimizer, learning_rate
+from coopkit.utils.config import dump, flatten
 from coopkit.utils.errors import CoopkitError
 
 

@@ -11,9 +11,9 @@ import pytest
 from yacs.config import CfgNode
 
 from coopkit.cli import main
-from coopkit.engine.config import dump, merge
 from coopkit.engine.defaults import get_cfg_default
 from coopkit.tables import Entry, Place, Table, render
+from coopkit.utils.config import dump, merge
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -10,9 +10,9 @@ import torch
 
 from coopkit.cli import main
 from coopkit.engine import setup_cfg
-from coopkit.engine.config import flatten
 from coopkit.engine.setup import RECIPES
 from coopkit.protocols.catalog import PROTOCOLS
+from coopkit.utils.config import flatten
 from coopkit.utils.errors import ModelError
 from support.baselines import TRAINED
 from support.layouts import make_dataset

@@ -1,0 +1,6 @@
+"""The files of a run's folder, for the engine and for the readers that must not import torch. See docs/outputs.md."""
+
+FORMAT = 1
+CONFIG, IDENTITY, LOG, SHOTS, BOARD = "config.yaml", "run.json", "log.txt", "shots.txt", "tensorboard"
+RESULTS, PREDICTIONS = "results.json", "predictions.jsonl"
+TRAINING_STATE, EVALUATION_STATE = "resume.pth", "resume.json"
