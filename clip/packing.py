@@ -20,13 +20,13 @@ Tokens = Sequence[int]  # token ids; ~m (a negative number) stands for learned c
 class PackedText:
     """C texts in R rows of L tokens."""
 
+    shared: int  # so many tokens begin every text, and so every row
     tokens: Tensor  # [R, L]
     positions: Tensor  # [R, L]
     subtree_ends: Tensor  # [R, L]: the tokens from j up to, and not with, subtree_ends[j] attend to token j
     end_tokens: Tensor  # [R, Q]: where the texts of each row end
     order: Tensor  # [C]: each text's place in the flattened `end_tokens`
     paths: Tensor  # [C, longest]: each text's places in the flattened `tokens`; -1 is padding
-    shared: int  # so many tokens begin every text, and so every row
 
     def __len__(self) -> int:
         return len(self.order)
@@ -72,7 +72,7 @@ def pack(texts: Sequence[Tokens], device: torch.device) -> PackedText:
             order[text] = r * per_row + q
             paths[text] = [r * row_length + place for place in path] + [-1] * (longest - len(path))
     tensors = [torch.tensor(t, device=device) for t in (tokens, positions, ends, end_tokens, order, paths)]
-    return PackedText(*tensors, shared=shared)
+    return PackedText(shared, *tensors)
 
 
 def _common_length(a: Tokens, b: Tokens) -> int:

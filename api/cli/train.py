@@ -36,7 +36,7 @@ def parse_pairs(words: Sequence[str]) -> dict[str, str]:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="coopkit train", description="Train or evaluate one model.")
     for flag, (key, settings) in FLAGS.items():
-        named = {} if "action" in settings else {"metavar": key}
+        named: dict[str, Any] = {} if "action" in settings else {"metavar": key}
         parser.add_argument(flag, dest=key, **named, **settings)
     parser.add_argument("--config-file", metavar="YAML", help="by default the trainer's recipe")
     parser.add_argument("--recipe", default="base2new", help="a shipped recipe: base2new (default), fewshot, transfer")
