@@ -43,5 +43,6 @@ def confusion_of(counts: Counter[tuple[str, str]], names: list[str]) -> Confusio
     for label in shown:
         cells = [counts[label, prediction] for prediction in shown]
         rows.append(Row(label, totals[label], cells, totals[label] - sum(cells)))
-    pairs = [Pair(*pair, count, totals[pair[0]]) for pair, count in wrong[:PAIRS]]
+    listed = min(PAIRS, 2 * len(shown))  # about as tall as the matrix
+    pairs = [Pair(*pair, count, totals[pair[0]]) for pair, count in wrong[:listed]]
     return Confusion(rows, len(everything), pairs, sum(count for _, count in wrong))
