@@ -22,6 +22,7 @@ class Loader:
             raise ConfigError(f"INPUT.SIZE is {settings.SIZE}, but this backbone takes {size}. Set that, or no size.")
         settings.SIZE = size
         settings.PIXEL_MEAN, settings.PIXEL_STD = settings.PIXEL_MEAN or clip.mean, settings.PIXEL_STD or clip.std
+        settings.INTERPOLATION = settings.INTERPOLATION or clip.interpolation
         self.transform = build_transform(settings, train)
         self.device = clip.device
         self.workers = loader_workers(cfg.DATALOADER.NUM_WORKERS, clip.device)

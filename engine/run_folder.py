@@ -1,6 +1,5 @@
 """A run's output folder: one writer at a time, and never the results of two different runs."""
 
-import logging
 import os
 import shutil
 from collections.abc import Collection, Iterator, Sequence
@@ -17,7 +16,7 @@ from coopkit.engine.board import Board
 from coopkit.utils.config import Settings, dump, flatten, read_settings
 from coopkit.utils.errors import RunError
 from coopkit.utils.files import read_json, write_json, write_text
-from coopkit.utils.logs import logging_to
+from coopkit.utils.logs import LogFile, logging_to
 from coopkit.utils.run_files import (
     BOARD,
     CONFIG,
@@ -103,7 +102,7 @@ class RunFolder:
             leftover.unlink()
         write_json(self / IDENTITY, {"format": FORMAT, "inputs": inputs})
         write_text(self / CONFIG, dump(cfg))
-        with logging_to(logging.FileHandler(self / LOG, encoding="utf-8", errors="backslashreplace")):
+        with logging_to(LogFile(self / LOG)):
             yield
 
     def _holds_work(self) -> bool:

@@ -28,7 +28,7 @@ from coopkit.engine.options import keys_without_effect
 from coopkit.engine.run_folder import RunFolder, digest_of, digest_of_images
 from coopkit.engine.training import Progress, Training
 from coopkit.utils import run_files as files
-from coopkit.utils.config import dump, flatten
+from coopkit.utils.config import flatten
 from coopkit.utils.errors import RunError, unknown_name
 from coopkit.utils.files import atomic_write, write_json, write_text
 from coopkit.utils.logs import clock, log, progress_bar
@@ -101,7 +101,9 @@ class Trainer:
     def _run(self) -> dict[str, Any] | None:
         cfg = self.cfg
         if cfg.VERBOSE:
-            log.info("Config (also in %s):\n%s", self.folder / files.CONFIG, dump(cfg.TRAINER).rstrip())
+            own = flatten(cfg.TRAINER[self.method_class.section]) | {"OPTIM": cfg.OPTIM.NAME, "LR": cfg.OPTIM.LR}
+            shown = "" if cfg.EVAL_ONLY else ": " + ", ".join(f"{key} {value!r}" for key, value in own.items())
+            log.info("Settings in %s%s", self.folder / files.CONFIG, shown)
         log.info(
             "%s on %s: %d classes, %d training and %d %s images, seed %d",
             *(cfg.TRAINER.NAME, cfg.DATASET.NAME, len(self.classes), len(self.train_items), len(self.test_items)),
@@ -202,7 +204,8 @@ class Trainer:
         with atomic_write(self.folder / files.PREDICTIONS) as file:
             for item, decision in zip(items, done.decisions, strict=True):
                 line = {"path": item.impath, "label": names[item.label], "prediction": names[decision.label]}
-                file.write(json.dumps(line | {"confidence": decision.confidence} | decision.details).encode() + b"\n")
+                numbers = {"confidence": decision.confidence, "class": item.label, "predicted_class": decision.label}
+                file.write(json.dumps(line | numbers | decision.details).encode() + b"\n")
         if cfg.TEST.COMPUTE_CMAT:
             matrix = metrics.confusion_matrix([i.label for i in items], [d.label for d in done.decisions], len(names))
             with atomic_write(self.folder / "cmat.pt") as file:

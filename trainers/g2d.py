@@ -86,7 +86,6 @@ def _details(decision: vlm.Decision, prior: Tensor, truth: int, names: Sequence[
     details: dict[str, Any] = {
         "route": decision.route,
         "candidates": [names[index] for index in shortlist],
-        "class": truth,
         "prior": {"classes": shortlist, "probabilities": prior[shortlist].tolist(), "rank": rank},
     }
     for role, answer in (("verifier", decision.verifier), ("generator", decision.generator)):

@@ -3,8 +3,9 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from tqdm.auto import tqdm
 
@@ -21,6 +22,18 @@ class Console(logging.Handler):
             stream.flush()
         except (OSError, UnicodeError):  # a closed pipe or a narrow terminal must not end a night's training
             pass
+
+
+class LogFile(logging.Handler):
+    """Appends to a file. On a full disk it loses lines, and the run's next save says what is wrong."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(logging.INFO)
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(self.format(record), file=file)
 
 
 @contextmanager

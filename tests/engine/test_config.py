@@ -1,7 +1,9 @@
 import pytest
 import torch
+from PIL import Image
 
 from coopkit.engine import device, setup_cfg
+from coopkit.engine.loading import Loader
 from coopkit.engine.optim import build_optimizer, learning_rate
 from coopkit.utils.config import dump, flatten
 from coopkit.utils.errors import CoopkitError
@@ -46,6 +48,18 @@ def test_a_dumped_config_reads_back_the_same(tmp_path):
     )
     (tmp_path / "config.yaml").write_text(dump(cfg), "utf-8")
     assert flatten(setup_cfg({}, config_file=tmp_path / "config.yaml")) == flatten(cfg)
+
+
+def test_preprocessing_comes_with_the_weights_unless_it_is_set(tiny_clip, monkeypatch):
+    image = Image.effect_noise((50, 50), 80).convert("RGB")
+
+    def pixels(settings=None):
+        return Loader(cfg_of("GPE", settings), tiny_clip, train=False).transform(image)
+
+    bicubic, other = pixels(), pixels({"INPUT.INTERPOLATION": "bilinear", "INPUT.PIXEL_MEAN": (0.5, 0.5, 0.5)})
+    monkeypatch.setattr(tiny_clip, "interpolation", "bilinear")
+    monkeypatch.setattr(tiny_clip, "mean", (0.5, 0.5, 0.5))
+    assert torch.equal(pixels(), other) and not torch.equal(other, bicubic)
 
 
 def test_only_the_chosen_trainers_keys_exist():

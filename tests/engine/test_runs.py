@@ -29,6 +29,7 @@ def test_a_run_writes_every_output_file(make_trainer, tmp_path, name):
 
     lines = predictions(run)
     labels, predicted = ([trainer.classes.names.index(line[key]) for line in lines] for key in ("label", "prediction"))
+    assert [(line["class"], line["predicted_class"]) for line in lines] == list(zip(labels, predicted, strict=True))
     assert all(Path(line["path"]).is_file() and 0.1 <= line["confidence"] <= 1 for line in lines)
     assert (results["total"], results["correct"]) == (40, sum(a == b for a, b in zip(labels, predicted, strict=True)))
     assert results["macro_f1"] == pytest.approx(
