@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from coopkit.configs import CONFIG_DIR
 
 
-def tiny_tokenizer():
-    """A token for each word of the shipped descriptions and their class names; other words go letter by letter."""
-    text = " ".join(file.read_text("utf-8") for file in (CONFIG_DIR / "descriptions").glob("*.json")).lower()
+def tiny_tokenizer(text=None):
+    """A token for each word of `text`, by default all shipped descriptions. Other words go letter by letter."""
+    text = text or " ".join(file.read_text("utf-8") for file in (CONFIG_DIR / "descriptions").glob("*.json")).lower()
     pieces = [*string.ascii_lowercase, *string.digits, *string.punctuation]
     pieces += [f"##{piece}" for piece in pieces] + sorted({*re.findall("[a-z]+", text), "photo", "centered"})
     vocabulary = {piece: n for n, piece in enumerate(dict.fromkeys(["[unk]", *pieces]))}
@@ -26,9 +26,9 @@ def tiny_tokenizer():
     return tokenizer
 
 
-def write_tiny_clip(folder, seed=0, quick_gelu=True):
+def write_tiny_clip(folder, seed=0, quick_gelu=True, text=None):
     """Returns the same model as open_clip builds it."""
-    tokenizer = tiny_tokenizer()
+    tokenizer = tiny_tokenizer(text)
     config = {
         "embed_dim": 24,
         "quick_gelu": quick_gelu,

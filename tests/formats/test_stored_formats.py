@@ -1,0 +1,43 @@
+"""What a release wrote must open in every later one. Never remake a sample: add a folder for the new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import coopkit
+from coopkit.engine.checkpoint import read_checkpoint
+from coopkit.tables import read_record
+from support.runs import predictions, weights
+from support.samples import sample_run, write_inputs
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.copytree(Path(__file__).parent / "1", tmp_path, dirs_exist_ok=True)
+    write_inputs(tmp_path)
+    return tmp_path
+
+
+def test_a_finished_run_is_recognised_and_read(stored):
+    results = json.loads((stored / "DZGCoOp" / "results.json").read_text())
+    assert sample_run(stored, "DZGCoOp", "DZGCoOp").run() == results
+    assert read_record(stored / "DZGCoOp").figure("accuracy") == results["accuracy"]
+
+
+@pytest.mark.parametrize(("model", "run"), [("DZGCoOp", "DZGCoOp"), ("GPE", "GPE"), ("pets.model", "DZGCoOp")])
+def test_a_model_predicts_as_it_did(stored, model, run):
+    predicted = coopkit.load(stored / model, backbone=str(stored / "clip"), settings={"PRECISION": "fp32"}).predict(
+        stored / "photos" / "test"
+    )
+    expected = predictions(stored / run)
+    assert [p.label for p in predicted] == [line["prediction"] for line in expected]
+    assert [p.confidence for p in predicted] == pytest.approx([line["confidence"] for line in expected], abs=1e-4)
+
+
+def test_an_unfinished_run_continues(stored):
+    sample_run(stored, "DZGCoOp", "unfinished").run()
+    assert "Continuing from epoch 2" in (stored / "unfinished" / "log.txt").read_text()
+    torch.testing.assert_close(weights(stored / "unfinished"), read_checkpoint(stored / "pets.model").state_dict)
