@@ -4,7 +4,7 @@
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 # Without bf16 a step takes about three times as long.
-epochs=$("$PYTHON" -I -c '
+epochs=$(python -I -c '
 from coopkit.engine.device import pick_device, pick_precision
 print(15 if pick_precision("auto", pick_device()) == "bf16" else 5)')
 

@@ -11,4 +11,5 @@ if ! cat setup.py pyproject.toml | cmp -s - .venv/installed; then
     .venv/bin/pip install --quiet --editable '.[dev]'
     cat setup.py pyproject.toml > .venv/installed
 fi
-export PATH=$CHECKOUT/.venv/bin:$PATH PYTHON=$CHECKOUT/.venv/bin/python
+export PATH=$CHECKOUT/.venv/bin:$PATH
+unset PYTHON

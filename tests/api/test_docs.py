@@ -1,13 +1,16 @@
-"""The examples of docs/own-images.md and docs/python-api.md, on the tiny CLIP."""
+"""The examples of the README, docs/own-images.md and docs/python-api.md, on the tiny CLIP."""
 
+import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from coopkit import fitting
+from support.layouts import make_dataset
 from support.tiny_vlm import chat_server
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -43,3 +46,34 @@ def test_the_python_api(examples, capsys):
     out = capsys.readouterr().out
     assert out.startswith("Accuracy on held-out images: trained")
     assert "missing.jpg Cannot read" in out
+
+
+def test_the_readme(examples, command, tmp_path, monkeypatch, capsys):
+    """The shell runs each line up to the start of Python, whose arguments then run in this process."""
+    make_dataset(tmp_path / "data", "eurosat")
+    Path("scripts").symlink_to(DOCS.parent / "scripts")
+    Path("recorder").write_text('#!/usr/bin/env bash\nprintf "%s\\0" "$DATA" "${@:4}"\n')
+    Path("recorder").chmod(0o755)
+    functions = 'coopkit() { $PYTHON - - - "$@"; }; python() { [[ $1 = train.py ]] && coopkit train "${@:2}"; }'
+    environment = os.environ | {"HOME": str(tmp_path), "PYTHON": str(tmp_path / "recorder")}
+    for line in examples("../README.md", "bash").splitlines():
+        recorded = subprocess.check_output(["bash", "-c", f"{functions}\n{line}"], env=environment, text=True)
+        data, *arguments = recorded.split("\0")[:-1]
+        monkeypatch.setenv("DATA", data)
+        status, _, err = command(*arguments, *["OPTIM.MAX_EPOCH", "1"] * (arguments[0] in ("train", "protocol")))
+        assert status == 0, err
+    assert len(list(Path("output").glob("base2new/test_new/eurosat/shots_16/DZGCoOp/*/seed*/results.json"))) == 3
+    assert all(Path(name).is_file() for name in ("labels.csv", "output/gpe/results.json", "report.html"))
+
+    exec(examples("../README.md", "python"), {})
+    assert capsys.readouterr().out in ("cat\n", "dog\n")
+
+
+def test_links_between_the_pages_lead_somewhere():
+    for page in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall("^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page.name
