@@ -141,7 +141,7 @@ def read_class_list(file: Path) -> list[str]:
     if len(rows) == 1 and not rows[0].columns(NAME_HEADINGS):
         return list(filter(None, rows[0].cells))
     headers = [n for n, row in enumerate(rows[: TITLE_ROWS + 1]) if len(row.cells) > 1 and row.columns(NAME_HEADINGS)]
-    if not headers or 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows):
+    if not headers or (headers[0] and 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows)):
         return _one_column(text, file)
     if len(headers) > 1 or len(columns := rows[headers[0]].columns(NAME_HEADINGS)) > 1:
         raise DataError(f"Several cells of {file} look like the heading of the class names. Write one name a line.")

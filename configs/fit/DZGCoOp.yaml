@@ -1,3 +1,4 @@
+# The recipe of `coopkit fit`: the paper's, cut to a few minutes on a CPU.
 _BASE_: ../trainers/DZGCoOp/base2new.yaml
 INPUT:
   RRCROP_SCALE: [0.5, 1.0]

@@ -215,6 +215,7 @@ def test_class_lists(text):
         ("cat\nCat", "two or more"),
         ("0,cat\n1,dog", "several columns"),
         ("id,class", "two or more"),
+        ("id,class\n0,\n1,", "two or more"),
         ("Classes, 2024\nid,class\n0,cat\n1,dog", "Several cells"),
         ("bottle\nlabel\ncap", "may be a class or a heading"),
     ],
