@@ -2,14 +2,16 @@
 
 import io
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from yacs.config import CfgNode
 
+from coopkit.engine.classes import Classes
 from coopkit.engine.method import Method
 from coopkit.utils.config import Settings
 from coopkit.utils.errors import ModelError
@@ -59,6 +61,16 @@ class Checkpoint:
 
     def digest(self) -> str:
         return digest_of_tensors(self.state_dict)
+
+    def describe(self, classes: Classes, cfg: CfgNode) -> Classes:
+        """On its own dataset, its classes keep the descriptions that it learned with, unless a file is given."""
+        if cfg.DATASET.DESCRIPTIONS or self.settings["DATASET.NAME"] != cfg.DATASET.NAME or not self.descriptions:
+            return classes
+        own = dict(zip(self.classnames, self.descriptions, strict=True))
+        shipped = classes.descriptions or [[]] * len(classes)
+        return replace(
+            classes, descriptions=[own.get(n, texts) for n, texts in zip(classes.names, shipped, strict=True)]
+        )
 
     def load_into(self, method: Method, source: str | Path) -> None:
         """Load every tensor, or refuse with the reason."""

@@ -57,6 +57,8 @@ class Trainer:
         source = cfg.MODEL_DIR if cfg.EVAL_ONLY else cfg.MODEL.INIT_WEIGHTS
         self.source = find_checkpoint(source, cfg.LOAD_EPOCH) if source else None
         self.saved = read_model(self.source) if self.source else None
+        if cfg.EVAL_ONLY and isinstance(self.saved, Checkpoint):
+            self.classes = self.saved.describe(self.classes, cfg)
 
         device = pick_device(cfg.USE_CUDA)
         self.precision = pick_precision(_wanted_precision(cfg, self.method_class), device)

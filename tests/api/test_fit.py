@@ -14,6 +14,7 @@ import torch
 import coopkit
 from coopkit import fitting
 from coopkit.engine import TRAINER_REGISTRY, training
+from support.runs import predictions
 
 QUICK = ("--trainer", "KgCoOp", "--epochs", "1")
 
@@ -158,3 +159,11 @@ def test_no_global_side_effects(make_photos, capsys):
     assert state() == before
     assert capsys.readouterr() == ("", "")
     assert not list((fitting.cache_dir() / "fits").iterdir())
+
+
+def test_train_py_scores_a_fitted_model_with_its_own_descriptions(model, model_file, photos, command):
+    given = ["--eval-only", "--model-dir", model_file, "--dataset", "ImageFolder", "--root", photos]
+    assert command("train", *given, "--output-dir", "scored")[0] == 0
+    lines = predictions(Path("scored"))
+    expected = [prediction.confidence for prediction in model.predict([line["path"] for line in lines])]
+    assert [line["confidence"] for line in lines] == pytest.approx(expected, abs=1e-6)
