@@ -4,12 +4,12 @@ import csv
 import io
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coopkit.utils.errors import RunError
+from coopkit.utils.text import printable, spreadsheet_text
 
 if TYPE_CHECKING:
     from coopkit.predictions import Prediction, Unreadable
@@ -28,18 +28,6 @@ def check_output(output: str | os.PathLike[str], overwrite: bool, inputs: Iterab
     if os.path.lexists(path) and not overwrite:
         raise RunError(f"{output} already exists. Choose another output name, or pass --overwrite (overwrite=True).")
     return path
-
-
-def printable(text: str) -> str:
-    """With escapes in the place of what would steer a terminal, or cannot be encoded."""
-    return re.sub("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
-
-
-def spreadsheet_text(text: str) -> str:
-    """With an apostrophe before what could be taken for a formula, also where cells are split at semicolons."""
-    if re.fullmatch(r"[+-]\d+(\.\d+)?", text):
-        return text
-    return re.sub(r"""(^|;)(?=[\s"]*[=+\-@])""", r"\1'", printable(text))
 
 
 def columns(top_k: int, verified: bool) -> list[str]:

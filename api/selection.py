@@ -13,10 +13,10 @@ from coopkit.datasets.image_folder import LAYOUT, LabelledImages, by_class, read
 from coopkit.datasets.sampling import sample_few_shot
 from coopkit.engine.evaluation import evenly_spaced
 from coopkit.inputs import PathLike
-from coopkit.outputs import printable
 from coopkit.utils.errors import DataError
 from coopkit.utils.images import open_image
 from coopkit.utils.logs import log, progress_bar
+from coopkit.utils.text import printable
 
 MOST_TRAINING_IMAGES = 2000  # unless the shots are given
 FEWEST_HELD_OUT = 5  # fewer say next to nothing, and do more good in training

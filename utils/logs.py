@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from coopkit.utils.text import printable
+
 log = logging.getLogger("coopkit")
 
 
@@ -18,7 +20,7 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            tqdm.write(self.format(record), file=stream)
+            tqdm.write(printable(self.format(record), keep="\n\t"), file=stream)
             stream.flush()
         except (OSError, UnicodeError):  # a closed pipe or a narrow terminal must not end a night's training
             pass

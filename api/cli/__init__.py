@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from coopkit.utils.errors import CoopkitError
+from coopkit.utils.text import printable
 
 COMMANDS = {
     "fit": "learn a classifier from a folder of images",
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with logging_to(Console(logging.INFO)):
             return importlib.import_module(f"coopkit.cli.{command}").main(arguments[1:])
     except CoopkitError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}", keep="\n"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Stopped. The same command continues from what was saved.", file=sys.stderr)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from coopkit.cli.options import add_model_options, model_arguments
-from coopkit.outputs import check_output, printable
+from coopkit.outputs import check_output
 from coopkit.utils.logs import Console, log, logging_to
 
 
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
             run_dir=args.run_dir,
             **model_arguments(args),
         )
-    log.info("Saved the model to %s", printable(args.output))
+    log.info("Saved the model to %s", args.output)
     log.info("%s", model.held_out or "No accuracy was measured, as no images were held out.")
     if model.held_out and model.held_out.trained.correct < model.held_out.zero_shot.correct:
         log.warning("Plain CLIP did better on these images. Check the labels, add images, or predict with --classes.")

@@ -65,7 +65,7 @@ def _predict(args: argparse.Namespace, stdout: TextIO) -> int:
             for result in model.stream(paths):
                 row = outputs.row_of(result, names)
                 if row["error"]:
-                    log.warning("%s", outputs.printable(row["error"]))
+                    log.warning("%s", row["error"])
                     failures += 1
                 yield row
                 bar.update()
@@ -79,7 +79,7 @@ def _predict(args: argparse.Namespace, stdout: TextIO) -> int:
         with atomic_write(target) as file:
             file.writelines(f"{line}\n".encode() for line in lines)
             outputs.check_output(target, args.overwrite)
-        log.info("Wrote %d row(s) to %s", len(paths), outputs.printable(args.output))
+        log.info("Wrote %d row(s) to %s", len(paths), args.output)
         if answers:
             answers.unlink(missing_ok=True)
     elif not _print(lines, stdout):

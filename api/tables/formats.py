@@ -11,6 +11,7 @@ from tabulate import tabulate
 from coopkit.tables.plot import has_shots, plot
 from coopkit.tables.table import SOURCE, Place, Table
 from coopkit.utils.files import write_text
+from coopkit.utils.text import spreadsheet_text
 
 FORMATS = {"text": ".txt", "markdown": ".md", "latex": ".tex", "csv": ".csv"}
 
@@ -64,7 +65,7 @@ def _csv(tables: Sequence[Table]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["dataset", "method", "column", "mean", "spread", "runs", "complete"])
     for table, place in ((t, Place(*row, column)) for t in tables for row in t.rows for column in t.columns):
-        names = [f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in place]  # not a formula
+        names = [spreadsheet_text(name) for name in place]
         if cell := table.cells.get(place):
             spread = "" if cell.spread is None else f"{cell.spread:.4f}"
             writer.writerow([*names, f"{cell.mean:.4f}", spread, cell.runs, not cell.incomplete])

@@ -11,7 +11,7 @@ import pytest
 
 from coopkit import classifier
 from coopkit.cli import main
-from coopkit.outputs import spreadsheet_text
+from coopkit.utils.text import spreadsheet_text
 from support.tiny_vlm import chat_server
 
 

@@ -72,6 +72,7 @@ def test_mistakes_end_with_a_short_message_and_harm_nothing(train, tmp_path, cap
         (["--trainer", "DZGCop"], "Did you mean 'DZGCoOp'?"),
         (["--dataset", "EuroSTA"], "Did you mean 'eurosat'?"),
         (["OPTIM.MAX_EPOCHS", 3], "Did you mean 'OPTIM.MAX_EPOCH'?"),
+        (["--config-file", "a\x1b[2J.yaml"], "a\\x1b[2J.yaml"),
         (["OPTIM.LR"], "come in pairs"),
         (["--dataset", "EuroSAT", "--root", tmp_path / "nowhere"], "nowhere"),
         (["--dataset", "EuroSAT", "--root", tmp_path / "nosplit"], "split_zhou_EuroSAT.json"),
