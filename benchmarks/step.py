@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--classes", nargs="+", type=int, default=[5, 50, 200])
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--backbone", default="ViT-B/16")
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--repeats", type=int, default=9, help="timed steps, after one that warms up")
     parser.add_argument("--evaluation", action="store_true", help=f"also time a test batch of {TEST_BATCH} images")
     args = parser.parse_args()
     args.precision = pick_precision(args.precision, pick_device())

@@ -1,8 +1,10 @@
 """The `coopkit` command. Each subcommand is a module with a `main(argv)`, imported only when it is called."""
 
 import argparse
+import ctypes
 import importlib
 import logging
+import platform
 import sys
 from collections.abc import Sequence
 
@@ -35,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from coopkit.utils.logs import Console, logging_to
 
+    _reuse_freed_memory()
     try:
         with logging_to(Console(logging.INFO)):
             return importlib.import_module(f"coopkit.cli.{command}").main(arguments[1:])
@@ -44,3 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command continues from what was saved.", file=sys.stderr)
         return 130
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would hand each step's activations back to the system, and fault them in again page by page.
+
+    This holds for the whole process, so the command does it and the Python API does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
