@@ -15,7 +15,7 @@ from coopkit.classifier import OWN_DATA, Classifier, OwnImages, load, named_sett
 from coopkit.configs import CONFIG_DIR
 from coopkit.datasets.image_folder import LabelledImages
 from coopkit.engine import TRAINER_REGISTRY, build_trainer, setup_cfg
-from coopkit.engine.run_folder import IDENTITY, digest_of, digest_of_images
+from coopkit.engine.run_folder import digest_of, digest_of_images
 from coopkit.inputs import PathLike
 from coopkit.outputs import check_output
 from coopkit.predictions import Evaluation, HeldOut
@@ -23,6 +23,7 @@ from coopkit.selection import balanced, select
 from coopkit.utils.config import Settings
 from coopkit.utils.errors import ConfigError, RunError
 from coopkit.utils.files import cache_dir
+from coopkit.utils.run_files import IDENTITY
 
 log = logging.getLogger("coopkit.fit")
 

@@ -13,6 +13,7 @@ from coopkit.cli.options import add_model_options, model_arguments
 from coopkit.utils.errors import ConfigError, DataError, RunError
 from coopkit.utils.files import atomic_write
 from coopkit.utils.logs import log, progress_bar
+from coopkit.utils.run_files import IDENTITY
 
 if TYPE_CHECKING:
     from coopkit.classifier import Classifier
@@ -104,7 +105,7 @@ def _is_model(first: str, zero_shot_possible: bool) -> bool:
 
     path = os.path.expanduser(first)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path raises on a name that is too long)
-        marks = ("run.json", "model*.pth.tar*", "*/checkpoint")
+        marks = (IDENTITY, "model*.pth.tar*", "*/checkpoint")
         return not zero_shot_possible or any(any(Path(path).glob(mark)) for mark in marks)
     if path.lower().endswith(IMAGE_SUFFIXES):
         return False

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from coopkit.utils.run_files import LOG
+
 POINTS = 100  # of a curve, at most
 BATCHES = re.compile(r"epoch \[\d+/\d+\] batch \[\d+/([1-9]\d*)\]")
 
@@ -26,7 +28,7 @@ def read_curves(folder: Path, finished_epochs: int) -> dict[str, Curve]:
     if "train/loss" not in scalars:
         return {}
     last = max(scalars["train/loss"])
-    per_epoch = (last + 1) // finished_epochs if finished_epochs else _batches_in_log(folder / "log.txt")
+    per_epoch = (last + 1) // finished_epochs if finished_epochs else _batches_in_log(folder / LOG)
     curves = {}
     for tag, values in scalars.items() if per_epoch else ():
         if tag.startswith("train/"):

@@ -10,6 +10,7 @@ from coopkit.report.predictions import Predictions, read_predictions
 from coopkit.tables.records import Record, read_record
 from coopkit.utils.errors import DataError
 from coopkit.utils.files import read_json
+from coopkit.utils.run_files import PREDICTIONS, RESULTS
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def read_run(folder: Path, place: str, examples: int) -> Run:
     try:
         run = Run(read_record(folder), place)
         run.curves = read_curves(folder, int(run.setting("OPTIM.MAX_EPOCH", "0")) if run.training_is_over else 0)
-        if run.record.file != folder / "results.json":
+        if run.record.file != folder / RESULTS:
             return run
         results = read_json(run.record.file)
         run.classes = {
@@ -86,7 +87,7 @@ def read_run(folder: Path, place: str, examples: int) -> Run:
         run.precision = str(results.get("precision", ""))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise DataError(f"The run in {folder} is damaged. Restore its results.json and config.yaml.") from error
-    if (file := folder / "predictions.jsonl").is_file():
+    if (file := folder / PREDICTIONS).is_file():
         run.predictions, counts = read_predictions(file, examples)
         _check_complete(file, counts, run)
         run.confusion = confusion_of(counts, [result.name for result in run.classes.values()])
