@@ -1,5 +1,5 @@
 # The recipe of `coopkit fit`: the paper's, cut to a few minutes on a CPU.
-_BASE_: ../trainers/DZGCoOp/base2new.yaml
+_BASE_: ../trainers/DZGCoOp/fewshot.yaml
 INPUT:
   RRCROP_SCALE: [0.5, 1.0]
 OPTIM:

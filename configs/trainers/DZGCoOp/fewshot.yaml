@@ -1,1 +1,4 @@
-_BASE_: base2new.yaml
+_BASE_: ../default.yaml
+OPTIM:
+  LR: 0.0025
+  MAX_EPOCH: 20

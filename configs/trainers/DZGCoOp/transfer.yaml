@@ -1,4 +1,4 @@
-_BASE_: base2new.yaml
+_BASE_: fewshot.yaml
 TRAINER:
   DZGCOOP:
     PROMPT_DEPTH_TEXT: 3

@@ -1,1 +1,3 @@
-_BASE_: base2new.imagenet.yaml
+_BASE_: fewshot.yaml
+OPTIM:
+  MAX_EPOCH: 15

@@ -1,3 +1,3 @@
-_BASE_: base2new.yaml
+_BASE_: fewshot.yaml
 OPTIM:
   MAX_EPOCH: 15
