@@ -2,6 +2,7 @@ import pytest
 import torch
 from PIL import Image
 
+from coopkit.configs import CONFIG_DIR
 from coopkit.engine import device, setup_cfg
 from coopkit.engine.loading import Loader
 from coopkit.engine.optim import build_optimizer, learning_rate
@@ -19,6 +20,7 @@ def cfg_of(trainer="GPE", settings=None, **files):
         ("DZGCoOp", "base2new", "EuroSAT", 0.0025, 20),
         ("GPE", "base2new", "EuroSAT", 0.01, 30),
         ("GPE", "base2new", "ImageNet", 0.01, 15),
+        ("GPE", "fewshot", "ImageNet", 0.01, 15),
         ("GPE", "transfer", "EuroSAT", 0.01, 15),
     ],
 )
@@ -26,6 +28,18 @@ def test_recipes_are_the_papers(trainer, recipe, dataset, rate, epochs):
     cfg = cfg_of(trainer, {"DATASET.NAME": dataset}, recipe=recipe)
     assert ("sgd", rate, epochs, 1) == (cfg.OPTIM.NAME, cfg.OPTIM.LR, cfg.OPTIM.MAX_EPOCH, cfg.OPTIM.WARMUP_EPOCH)
     assert (cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.MODEL.BACKBONE.NAME) == (4, "ViT-B/16")
+
+
+@pytest.mark.parametrize("dataset", ["EuroSAT", "ImageNet"])
+@pytest.mark.parametrize(
+    ("trainer", "key", "tuned", "plain"),
+    [("DZGCoOp", "STRONG_WEIGHT", 200, 25), ("GPE", "ENSEMBLE", "probabilities", "logits")],
+)
+def test_only_base_to_new_trades_base_accuracy_for_new(trainer, key, tuned, plain, dataset):
+    given = {"DATASET.NAME": dataset}
+    cfgs = [cfg_of(trainer, given, recipe=recipe) for recipe in ("base2new", "fewshot", "transfer")]
+    cfgs.append(cfg_of(trainer, given, config_file=CONFIG_DIR / "fit" / f"{trainer}.yaml"))
+    assert [cfg.TRAINER[trainer.upper()][key] for cfg in cfgs] == [tuned, plain, plain, plain]
 
 
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])

@@ -28,13 +28,16 @@ def stored(tmp_path):
     return tmp_path
 
 
-def test_a_finished_run_is_recognised_and_read(stored):
-    results = json.loads((stored / "DZGCoOp" / "results.json").read_text())
-    assert sample_run(stored, "DZGCoOp", "DZGCoOp").run() == results
-    assert read_record(stored / "DZGCoOp").figure("accuracy") == results["accuracy"]
+@pytest.mark.parametrize("name", ["DZGCoOp", "GPE", "QuickTune"])
+def test_a_finished_run_is_recognised_and_read(stored, name):
+    results = json.loads((stored / name / "results.json").read_text())
+    assert sample_run(stored, name, name).run() == results
+    assert read_record(stored / name).figure("accuracy") == results["accuracy"]
 
 
-@pytest.mark.parametrize(("model", "run"), [("DZGCoOp", "DZGCoOp"), ("GPE", "GPE"), ("pets.model", "DZGCoOp")])
+@pytest.mark.parametrize(
+    ("model", "run"), [("DZGCoOp", "DZGCoOp"), ("GPE", "GPE"), ("QuickTune", "QuickTune"), ("pets.model", "DZGCoOp")]
+)
 def test_a_model_predicts_as_it_did(stored, model, run):
     predicted = coopkit.load(stored / model, backbone=str(stored / "clip"), settings={"PRECISION": "fp32"}).predict(
         stored / "photos" / "test"
@@ -42,6 +45,14 @@ def test_a_model_predicts_as_it_did(stored, model, run):
     expected = predictions(stored / run)
     assert [p.label for p in predicted] == [line["prediction"] for line in expected]
     assert [p.confidence for p in predicted] == pytest.approx([line["confidence"] for line in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["DZGCoOp", "GPE"])
+def test_a_model_keeps_its_own_keys_where_the_recipe_has_others(stored, name):
+    cfg = setup_cfg({"MODEL_DIR": stored / name, "EVAL_ONLY": True})
+    own = {key: value for key, value in read_settings(stored / name / "config.yaml").items() if "TRAINER." in key}
+    assert own.items() <= flatten(cfg).items()
+    assert not own.items() <= flatten(setup_cfg({"TRAINER.NAME": name})).items()
 
 
 def test_an_unfinished_run_continues(stored):
@@ -62,7 +73,7 @@ def test_tables_take_old_and_new_runs_for_one_setting(stored):
     assert differing([old, new]) == ["MODEL.BACKBONE.NAME"]  # a path
 
 
-@pytest.mark.parametrize("name", ["DZGCoOp", "GPE", "G2D"])
+@pytest.mark.parametrize("name", ["DZGCoOp", "GPE", "G2D", "QuickTune"])
 def test_the_readers_know_the_default_of_every_later_key(name):
     released = read_settings(Path(__file__).parent / "1" / name / "config.yaml")
     defaults = flatten(default_cfg(TRAINER_REGISTRY.get(name), dataset_class("ImageFolder")))

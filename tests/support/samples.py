@@ -32,4 +32,5 @@ def sample_run(folder, trainer, output):
     """Two epochs without augmentation, on one batch that holds every image, so that no random draw matters."""
     settings = {"TRAINER.NAME": trainer, "SEED": 1, "OPTIM.MAX_EPOCH": 2, "PRECISION": "fp32", "USE_CUDA": False}
     settings |= {"DATASET.NAME": "ImageFolder", "DATASET.ROOT": folder / "photos", "INPUT.TRANSFORMS": ["normalize"]}
-    return build_trainer(setup_cfg(settings | {"MODEL.BACKBONE.NAME": folder / "clip", "OUTPUT_DIR": folder / output}))
+    settings |= {"MODEL.BACKBONE.NAME": folder / "clip", "OUTPUT_DIR": folder / output}
+    return build_trainer(setup_cfg(settings, recipe="fewshot"))

@@ -1,0 +1,113 @@
+DATALOADER:
+  K_TRANSFORMS: 1
+  NUM_WORKERS: 4
+  RETURN_IMG0: false
+  TEST:
+    BATCH_SIZE: 100
+    SAMPLER: SequentialSampler
+  TRAIN_U:
+    BATCH_SIZE: 32
+    N_DOMAIN: 0
+    N_INS: 16
+    SAME_AS_X: true
+    SAMPLER: RandomSampler
+  TRAIN_X:
+    BATCH_SIZE: 8
+    N_DOMAIN: 0
+    N_INS: 16
+    SAMPLER: RandomSampler
+DATASET:
+  DESCRIPTIONS: ''
+  NAME: ImageFolder
+  NUM_LABELED: -1
+  NUM_SHOTS: -1
+  PROMPT: ''
+  ROOT: /samples/photos
+  SKIP_UNREADABLE: false
+  SOURCE_DOMAINS: []
+  SUBSAMPLE_CLASSES: all
+  TARGET_DOMAINS: []
+  VAL_PERCENT: 0.1
+EVAL_ONLY: false
+INPUT:
+  CROP_PADDING: 4
+  INTERPOLATION: ''
+  NO_TRANSFORM: false
+  PIXEL_MEAN: []
+  PIXEL_STD: []
+  RRCROP_SCALE:
+  - 0.5
+  - 1.0
+  SIZE: []
+  TRANSFORMS:
+  - normalize
+  TRUNCATE_PROMPTS: false
+LOAD_EPOCH: 0
+MODEL:
+  BACKBONE:
+    NAME: /samples/clip
+    PRETRAINED: true
+  HEAD:
+    ACTIVATION: relu
+    BN: true
+    DROPOUT: 0.0
+    HIDDEN_LAYERS: []
+    NAME: ''
+  INIT_WEIGHTS: ''
+MODEL_DIR: ''
+OPTIM:
+  ADAM_BETA1: 0.9
+  ADAM_BETA2: 0.999
+  BASE_LR_MULT: 0.1
+  GAMMA: 0.1
+  LR: 0.001
+  LR_SCHEDULER: cosine
+  MAX_EPOCH: 2
+  MOMENTUM: 0.9
+  NAME: adam
+  NEW_LAYERS: []
+  RMSPROP_ALPHA: 0.99
+  SGD_DAMPNING: 0.0
+  SGD_NESTEROV: false
+  STAGED_LR: false
+  STEPSIZE:
+  - -1
+  WARMUP_CONS_LR: 0.0003
+  WARMUP_EPOCH: 1
+  WARMUP_MIN_LR: 1.0e-05
+  WARMUP_RECOUNT: false
+  WARMUP_TYPE: constant
+  WEIGHT_DECAY: 0.0
+OUTPUT_DIR: /samples/QuickTune
+PRECISION: fp32
+RESUME: ''
+SEED: 1
+TEST:
+  CACHE_MB: 1024
+  COMPUTE_CMAT: false
+  EVALUATOR: Classification
+  FINAL_MODEL: last_step
+  INT8: false
+  MAX_IMAGES: 0
+  NO_TEST: false
+  PER_CLASS_RESULT: false
+  SPLIT: test
+TRAIN:
+  CAPTURE: false
+  CHECKPOINT_FREQ: 0
+  COUNT_ITER: train_x
+  PRINT_FREQ: 20
+TRAINER:
+  NAME: QuickTune
+  QUICKTUNE:
+    CENTRE: 1.0
+    CLASS_RATE: 0.2
+    DESCRIPTIONS: 0.5
+    PREC: fp16
+    RANK: 8
+    START_LAYER: null
+    UNSEEN_STRENGTH: 0.5
+    VIEWS: 4
+USE_CUDA: false
+VERBOSE: true
+VERSION: 1
