@@ -129,6 +129,9 @@ class Method(nn.Module):
         """Fill the parameters' gradients. Under fp16 all terms come multiplied by the loss scale."""
         self.total_loss(terms).backward()
 
+    def after_step(self) -> None:
+        """Once the optimiser has changed the parameters."""
+
     def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
         """One epoch's batches, as indices. Every epoch has equally many. torch's generator is seeded for the epoch."""
         order = torch.randperm(len(labels)).tolist()

@@ -58,6 +58,7 @@ class Updater:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self.method.after_step()
         return scalars
 
     def _pass(self, pixels: Tensor, labels: Tensor) -> dict[str, Tensor]:

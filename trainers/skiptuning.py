@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coopkit.clip import Encoder, Images
+from coopkit.clip.transformer import LayerNorm
 from coopkit.engine import TRAINER_REGISTRY, Method
 from coopkit.engine.classes import PHOTO
 from coopkit.engine.options import option
@@ -28,6 +29,7 @@ class SkipTuning(Method):
         top_ratio: float = option(0.5, minimum=0)
         max_top: int = option(50, minimum=1)
         lambda_: float = option(0.3, minimum=1e-3)
+        half_weights: bool = False  # round to fp16 after each step, as the authors' weights are stored
 
     section = "SKIP"
     checkpoint_name = "skip_tuning"
@@ -87,6 +89,16 @@ class SkipTuning(Method):
         logits = image.new_full((len(image), len(self.classes)), -torch.inf)
         logits[:, kept] = self.clip.logit_scale * image @ features.T
         return logits, {"ce": F.cross_entropy(logits, labels)}
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """At the recipe's rate most updates are too small for fp16, and the published figures rest on losing them."""
+        if not self.options.half_weights:
+            return
+        for module in self.modules():
+            if not isinstance(module, LayerNorm):  # OpenAI's code keeps those in fp32
+                for parameter in module.parameters(recurse=False):
+                    parameter.copy_(parameter.half())
 
     def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
         members: dict[int, list[int]] = {}

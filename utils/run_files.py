@@ -11,4 +11,5 @@ LATER_KEYS = {
     "INPUT.TRUNCATE_PROMPTS": False,
     "TEST.INT8": False,
     "TRAIN.CAPTURE": False,
+    "TRAINER.SKIP.HALF_WEIGHTS": False,
 }

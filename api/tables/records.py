@@ -123,9 +123,11 @@ def read_record(folder: Path, test_log: bool = False) -> Record:
 
 
 def read_config(folder: Path) -> Settings:
-    """A key that the run's release did not have yet has its default."""
+    """A key that the run's release did not have yet has its default, unless it is another trainer's."""
     stored = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    return stored and stored | {key: value for key, value in LATER_KEYS.items() if key not in stored}
+    sections = {key.rpartition(".")[0] for key in stored}
+    later = {key: value for key, value in LATER_KEYS.items() if key.rpartition(".")[0] in sections}
+    return stored | {key: value for key, value in later.items() if key not in stored}
 
 
 def read_results(folder: Path) -> dict[str, Any]:

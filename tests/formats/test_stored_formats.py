@@ -67,6 +67,17 @@ def test_a_key_that_a_folder_lacks_has_its_default_there(stored):
         build_trainer(setup_cfg(flatten(cfg) | {"INPUT.TRUNCATE_PROMPTS": True}))
 
 
+def test_a_trainers_later_key_is_filled_in_for_that_trainer_alone(stored):
+    key, file = "TRAINER.SKIP.HALF_WEIGHTS", stored / "skip" / "config.yaml"
+    sample_run(stored, "SkipTuning", "skip").run()
+    assert read_record(file.parent).settings[key] == "True"
+    file.write_text(file.read_text().replace("    HALF_WEIGHTS: true\n", ""))
+    assert read_record(file.parent).settings[key] == "False"
+    assert key not in read_record(stored / "GPE").settings
+    with pytest.raises(RunError, match=r"HALF_WEIGHTS \(False there, True here\)"):
+        sample_run(stored, "SkipTuning", "skip")
+
+
 def test_tables_take_old_and_new_runs_for_one_setting(stored):
     sample_run(stored, "GPE", "new").run()
     old, new = (read_record(stored / run).settings for run in ("GPE", "new"))

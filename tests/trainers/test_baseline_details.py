@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from coopkit.clip import Images, load_clip
-from coopkit.engine import TRAINER_REGISTRY, Classes
+from coopkit.engine import TRAINER_REGISTRY, Classes, setup_cfg
+from coopkit.engine.training import Updater
 from coopkit.trainers.linear_probe import hold_out, search
 from coopkit.trainers.parts.templates import SIXTY_TEMPLATES
 from coopkit.utils.errors import ConfigError, DataError
@@ -109,6 +110,16 @@ def test_skip_tuning_trains_a_copy_of_the_upper_half(tiny_clip):
     assert torch.equal(before[0], Images(tiny_clip, pixels()).features)
     assert torch.equal(before[1], tiny_clip.encode_text(NAMES))
     assert not any(p.requires_grad for encoder in (tiny_clip.visual, tiny_clip.text) for p in encoder.parameters())
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_skip_tunings_matrices_move_as_fp16_ones_do(tiny_clip, half):
+    method = built("SkipTuning", tiny_clip, CLASSES, half_weights=half)
+    Updater(method, setup_cfg({"TRAINER.NAME": "SkipTuning"}).OPTIM)(pixels(), torch.tensor([0, 1, 2]))
+    rounded = {name for name, p in method.named_parameters() if torch.equal(p, p.half().float())}
+    matrices = {name for name, p in method.named_parameters() if p.ndim == 2}
+    assert rounded & matrices == (matrices if half else set())
+    assert not any("ln_" in name or ".norm." in name for name in rounded)
 
 
 def test_skip_tunings_batches_hold_one_class_from_four_shots_up(tiny_clip):

@@ -67,7 +67,7 @@ EPOCHS, RATE, BATCH = "OPTIM.MAX_EPOCH", "OPTIM.LR", "DATALOADER.TRAIN_X.BATCH_S
         ("PromptSRC", "fewshot", "dtd", 16, {EPOCHS: 50, "TRAINER.PROMPTSRC.GPA_MEAN": 45}),
         ("PromptSRC", "fewshot", "ucf101", 16, {"TRAINER.PROMPTSRC.GPA_MEAN": 30}),
         ("MSGCoOp", "base2new", "dtd", 16, {BATCH: 128, "TRAINER.COOP.W": 8, "TRAINER.COOP.N_PROMPTS": 4}),
-        ("SkipTuning", "base2new", "food101", 16, {EPOCHS: 5, RATE: 2e-5}),
+        ("SkipTuning", "base2new", "food101", 16, {EPOCHS: 5, RATE: 2e-5, "TRAINER.SKIP.HALF_WEIGHTS": True}),
         ("SkipTuning", "fewshot", "dtd", 16, {EPOCHS: 40, "OPTIM.WARMUP_EPOCH": 0}),
     ],
 )
