@@ -17,7 +17,7 @@ from coopkit.utils.text import name_key
 
 PHOTO = "a photo of a {}."
 
-# Classes of EuroSAT and ImageNet that published description files know by other words.
+# Alternative names that published description files use for some EuroSAT and ImageNet classes.
 ALIASES = {
     "Herbaceous Vegetation Land": "brushland or shrubland",
     "Industrial Buildings": "industrial buildings or commercial buildings",
@@ -30,19 +30,19 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class Classes:
-    """Everything is indexed by label. Names may repeat."""
+    """The classes of a task. `names` and `descriptions` are indexed by label, and names may repeat."""
 
     names: Sequence[str]
     template: str = PHOTO
-    descriptions: Sequence[Sequence[str]] = ()  # a list for each class, maybe empty; or none at all
-    dataset: str = ""  # the config name, for methods whose authors treat some datasets apart
+    descriptions: Sequence[Sequence[str]] = ()  # one list per class, which may be empty; () if there are none
+    dataset: str = ""  # the dataset's config name, for methods with dataset-specific settings
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def words(self) -> list[str]:
-        """The names as CLIP reads them."""
+        """The class names with spaces in place of underscores."""
         return [name.replace("_", " ") for name in self.names]
 
     def prompts(self, template: str | None = None) -> list[str]:
@@ -56,13 +56,13 @@ def fill(template: str, words: str) -> str:
 def classes_of(
     dataset: DatasetBase, cfg: CfgNode, described: bool, templates: Mapping[str, str] | None = None
 ) -> Classes:
-    """`described` and `templates` are a method's `uses_descriptions` and `templates`."""
+    """Build a dataset's `Classes`. `described` and `templates` are the method's `uses_descriptions` and `templates`."""
     own = templates or {}
     template = cfg.DATASET.PROMPT or own.get(dataset.config_name) or own.get("*") or dataset.template
     if "{}" not in template:
         if "_" not in template:
             raise ConfigError(f"DATASET.PROMPT {template!r} has no place for the class name. Mark it with {{}}.")
-        template = template.replace("_", "{}")  # RPO's files mark it so
+        template = template.replace("_", "{}")  # RPO's configs use "_" as the placeholder
     if shared := [repr(name) for name, count in Counter(dataset.classnames).items() if count > 1]:
         log.info("Classes that share a name are kept apart, and a tie goes to the first: %s", ", ".join(shared[:10]))
     descriptions: Sequence[Sequence[str]] = ()
@@ -93,12 +93,15 @@ def read_descriptions(file: str | Path) -> dict[str, list[str]]:
 
 
 def describe(names: Sequence[str], descriptions: Mapping[str, list[str]]) -> list[list[str]]:
-    """Each class's descriptions, maybe none."""
+    """Return each class's descriptions. A class without a matching key gets an empty list."""
     return [[] if key is None else descriptions[key] for key in match_names(names, list(descriptions))]
 
 
 def match_names(names: Sequence[str], keys: Sequence[str]) -> list[str | None]:
-    """Find each class's key. The matching gets looser step by step, and accepts a key only if it is the sole match."""
+    """Return the key that matches each class name, or None.
+
+    Increasingly loose comparisons are tried in turn, and a key is accepted only if it is the only match.
+    """
     found: dict[str, str] = {}
 
     def search(among: Sequence[str], form: Callable[[str], str], wanted: Callable[[str], str]) -> None:
@@ -111,7 +114,7 @@ def match_names(names: Sequence[str], keys: Sequence[str]) -> list[str | None]:
 
     search(keys, str, str)
     search(keys, name_key, name_key)
-    taken = set(found.values())  # the key "A" of the class A is not that of A- too
+    taken = set(found.values())  # so that the class "A-" cannot also match the key "A" of the class "A"
     free = [key for key in keys if key not in taken]
     search(free, _letters, _letters)
     search(free, lambda key: _letters(key.partition("(")[0]), _letters)
@@ -120,5 +123,5 @@ def match_names(names: Sequence[str], keys: Sequence[str]) -> list[str | None]:
 
 
 def _letters(name: str) -> str:
-    """Without spaces, and without the punctuation that stands between words. That of C++, A- or 1.5 stays."""
+    """Remove spaces and the punctuation between words, but keep the punctuation in names such as C++, A- and 1.5."""
     return re.sub(r"""(?<!\d)\.|[\s'"(),]|[-–/&](?=.)""", "", name_key(name).casefold())

@@ -25,9 +25,9 @@ SHIPPED = {
 
 
 def own_code(cls: type) -> str:
-    """A digest of the statements that a class depends on, in its file and in the user's files that it imports.
+    """Return a digest of the statements that a class depends on, in its own file and in the user files it imports.
 
-    Comments, layout and the rest of those files do not count. It is empty for coopkit's own classes.
+    Comments, formatting and unrelated statements do not affect it. For coopkit's own classes it is an empty string.
     """
     package, *inner = cls.__module__.split(".")
     if package in NOT_PLUGINS and not (inner[:1] == ["trainers"] and inner[1] not in SHIPPED):
@@ -39,13 +39,13 @@ def own_code(cls: type) -> str:
 
 
 def _collect(file: str, module: str, names: Iterable[str], package: str, found: dict[tuple[str, int], str]) -> None:
-    """Add the top-level statements that bind `names`, and those that these need in turn."""
+    """Add the top-level statements that bind `names` to `found`, and recursively the statements they depend on."""
     try:
         statements = ast.parse(Path(file).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return
     bound, wanted = [set(_bound(statement)) for statement in statements], list(names)
-    for name in wanted:  # grows on the way
+    for name in wanted:  # the loop appends to `wanted`
         for index, statement in enumerate(statements):
             if (file, index) in found or not (name == EVERYTHING or {name, EVERYTHING} & bound[index]):
                 continue
@@ -59,7 +59,7 @@ def _collect(file: str, module: str, names: Iterable[str], package: str, found: 
 
 
 def _bound(node: ast.AST) -> Iterator[str]:
-    """The names that a statement defines, imports or assigns to, also in part."""
+    """Yield the names that a statement defines, imports or assigns to, including item and attribute assignments."""
     if isinstance(node, DEFINITIONS):
         yield node.name
     elif isinstance(node, ast.alias):
@@ -72,7 +72,7 @@ def _bound(node: ast.AST) -> Iterator[str]:
 
 
 def _imports(node: ast.AST, module: str) -> Iterator[tuple[str, str]]:
-    """Each module that it may read, with the name that it takes from there."""
+    """Yield (module, imported name) for each module that an import statement may load."""
     if isinstance(node, ast.Import):
         yield from ((alias.name, EVERYTHING) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -82,7 +82,7 @@ def _imports(node: ast.AST, module: str) -> Iterator[tuple[str, str]]:
 
 
 def _users_file(module: str, package: str) -> str | None:
-    """The source of a module that belongs to the plugin's own package, or is not installed."""
+    """Return a module's source file if it belongs to the plugin's package or is not an installed library."""
     top = module.partition(".")[0]
     with suppress(ImportError, AttributeError, ValueError):
         if top in NOT_PLUGINS or not (spec := importlib.util.find_spec(top)):
@@ -95,7 +95,7 @@ def _users_file(module: str, package: str) -> str | None:
 
 
 def _compiled(value: object) -> Iterator[object]:
-    """For a class without a file, as in a notebook: its constants and its functions' bytecode."""
+    """Yield the constants and bytecode of a class that has no source file, such as one defined in a notebook."""
     if isinstance(value, type):
         for name, part in vars(value).items():
             if not name.startswith("__") or name == "__init__":

@@ -1,4 +1,4 @@
-"""The config keys that every run has, and the values that they admit. docs/researchers/training.md explains them."""
+"""The config keys of every run, with their defaults and valid values. See docs/researchers/training.md."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ DEFAULTS: dict[str, Any] = {
         "DESCRIPTIONS": "",
         "PROMPT": "",
         "SKIP_UNREADABLE": False,
-        "IMAGES": "",  # these six say how ImageFolder reads a label table
+        "IMAGES": "",  # this key and the next five control how ImageFolder reads a label table
         "PATH_COLUMN": "",
         "LABEL_COLUMN": "",
         "SPLIT_COLUMN": "",
@@ -47,7 +47,7 @@ DEFAULTS: dict[str, Any] = {
         "TEST": {"BATCH_SIZE": 100, "SAMPLER": "SequentialSampler"},
     },
     "INPUT": {
-        "SIZE": (),  # these five come with the backbone unless they are set
+        "SIZE": (),  # this key and the next four default to the backbone's values
         "PIXEL_MEAN": (),
         "PIXEL_STD": (),
         "INTERPOLATION": "",
@@ -135,7 +135,7 @@ MINIMUM: dict[str, float] = {
     "TEST.CACHE_MB": 0,
 }
 
-# A run may be continued with other values of these. A folder that has moved is recognised by what it holds.
+# These keys may change when a run is resumed. Data and weights are identified by their content, so they may be moved.
 NO_EFFECT_ON_RESULTS = frozenset(
     {
         "OUTPUT_DIR",
@@ -144,7 +144,7 @@ NO_EFFECT_ON_RESULTS = frozenset(
         "MODEL_DIR",
         "DATASET.ROOT",
         "DATASET.DESCRIPTIONS",
-        "DATASET.SKIP_UNREADABLE",  # what this and the next keys do shows in the digests of the images
+        "DATASET.SKIP_UNREADABLE",  # the image digests already reflect this key and the next six
         "DATASET.SKIP_UNLABELLED",
         "DATASET.IMAGES",
         "DATASET.PATH_COLUMN",

@@ -1,4 +1,4 @@
-"""Where and in which precision a run computes."""
+"""Selects the device and precision of a run, and derives its random seeds."""
 
 import os
 from collections.abc import Iterator
@@ -13,11 +13,15 @@ from coopkit.utils.errors import ConfigError
 from coopkit.utils.generator import borrowed_generator
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-CPU_BATCH = 8  # images per pass in evaluation: larger batches fall out of a processor's cache and gain nothing
+CPU_BATCH = 8  # evaluation batch size on a CPU; larger batches overflow the CPU cache and are no faster
 
 
 def pick_device(use_accelerator: bool = True) -> torch.device:
-    """Of several processes, each takes the GPU of its number on the machine. They cannot share tensors on MPS."""
+    """Return CUDA, MPS or the CPU, in that order of preference.
+
+    With several processes, each uses the GPU of its local rank. MPS is skipped then, because processes cannot exchange
+    tensors on it.
+    """
     alone = process_count() == 1
     if use_accelerator and torch.cuda.is_available():
         if not alone:
@@ -29,7 +33,10 @@ def pick_device(use_accelerator: bool = True) -> torch.device:
 
 
 def pick_precision(precision: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware multiplies it natively. Emulated, it is several times slower than fp32."""
+    """Resolve `auto` to bf16 if the hardware supports it natively, and to fp32 otherwise.
+
+    Emulated bf16 is several times slower than fp32.
+    """
     if precision != "auto":
         if precision not in DTYPES:
             raise ConfigError(f"Unknown precision {precision!r}. Choose from: auto, {', '.join(DTYPES)}.")
@@ -42,7 +49,7 @@ def pick_precision(precision: str, device: torch.device) -> str:
 
 @contextmanager
 def own_precision() -> Iterator[None]:
-    """Inside, a caller's autocast and default dtype do not apply, because PRECISION says how to compute."""
+    """Temporarily disable the caller's autocast and default dtype, so that only PRECISION sets the precision."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -53,7 +60,10 @@ def own_precision() -> Iterator[None]:
 
 
 def loader_workers(wanted: int, device: torch.device) -> int:
-    """On a CPU the encoder keeps every core busy, and takes about 16 times as long as decoding."""
+    """Limit the number of loader workers to what the machine can use.
+
+    On a CPU, the encoder keeps every core busy and takes about 16 times as long as decoding the images.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(wanted, cores // 16 if device.type == "cpu" else cores)
 
@@ -64,7 +74,7 @@ def derive_seed(*parts: object) -> int:
 
 @contextmanager
 def seeded(*parts: object) -> Iterator[None]:
-    """Inside, torch's CPU generator depends on `parts` alone, so a resumed run has no random state to restore."""
+    """Temporarily seed torch's CPU generator from `parts`, so that a resumed run has no random state to restore."""
     with borrowed_generator() as generator:
         generator.manual_seed(derive_seed(*parts))
         yield

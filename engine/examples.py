@@ -20,10 +20,13 @@ def evenly_spaced(items: Sequence[Datum], count: int) -> Sequence[Datum]:
 
 @dataclass(frozen=True)
 class Examples:
-    """Iterating gives batches of the plain images, in order. Each pass reads the files again, and keeps no pixels."""
+    """A set of labelled images. Iterating yields batches of the unaugmented images, in order.
+
+    Pixels are not kept in memory, so each pass reads the files again.
+    """
 
     items: Sequence[Datum]
-    read: Callable[[Sequence[Datum], int | None], Batches]  # the items in a numbered view, or plain
+    read: Callable[[Sequence[Datum], int | None], Batches]  # takes a view number, or None for no augmentation
 
     def __len__(self) -> int:
         return len(self.items)
@@ -37,16 +40,16 @@ class Examples:
         return torch.tensor([item.label for item in self.items], dtype=torch.long)
 
     def view(self, number: int) -> Batches:
-        """Batches under the training augmentations, which depend on the seed, the image and `number` alone."""
+        """Yield augmented batches. The augmentation depends only on the seed, the image and `number`."""
         return self.read(self.items, number)
 
     def sample(self, count: int) -> "Examples":
-        """At most `count` of the images, evenly spaced."""
+        """Return an evenly spaced subset of at most `count` images."""
         return replace(self, items=evenly_spaced(self.items, count))
 
     @torch.no_grad()
     def features(self, views: int = 0, normalize: bool = True) -> Tensor:
-        """Frozen features on the backbone's device: [N, D] of the plain images, or [views, N, D] of augmented ones."""
+        """Return the frozen features on the backbone's device: [N, D] unaugmented, or [views, N, D] augmented."""
 
         def encode(batches: Batches) -> Tensor:
             return torch.cat([images.raw_features for images, _ in batches])

@@ -30,9 +30,12 @@ START_SAMPLE = 256  # images
 
 
 class Method(nn.Module):
-    """An instance serves one list of classes. Its `state_dict` holds what it learns, and so carries over to others.
+    """Base class of all methods.
 
-    Parameters are made on the CPU, so that a seed means the same on every device. Fixed tensors are plain attributes.
+    An instance is built for one list of classes. Its `state_dict` holds what it learns, and can be loaded into an
+    instance for other classes. Tensors that are not learned are plain attributes, so they are not saved.
+
+    Parameters are created on the CPU, so that a seed gives the same initialisation on every device.
     """
 
     @dataclass(frozen=True)
@@ -41,16 +44,16 @@ class Method(nn.Module):
 
     section: ClassVar[str] = "METHOD"  # by default the class name in upper case
     checkpoint_name: ClassVar[str] = "prompt_learner"  # the checkpoints' folder
-    needs: ClassVar[tuple[Need, ...]] = ("clip",)  # what it needs of a backbone, beyond image features
+    needs: ClassVar[tuple[Need, ...]] = ("clip",)  # backbone capabilities required besides image features
     trainable: ClassVar[bool] = True
     has_epochs: ClassVar[bool] = True  # if not, `fit` takes the place of the training loop
     uses_descriptions: ClassVar[bool] = False
-    # Whether all its steps launch the same kernels; not inherited, so every subclass must set it.
+    # True if every step launches the same kernels, as a CUDA graph requires. Not inherited: every subclass must set it.
     capturable: ClassVar[bool] = False
     templates: ClassVar[Mapping[str, str]] = {}  # templates that replace the dataset's, by config name or "*" for all
-    unused_tensors: ClassVar[tuple[str, ...]] = ()  # tensors in its authors' checkpoints that their code never reads
-    unused_keys: ClassVar[tuple[str, ...]] = ()  # config keys that its authors define but never read
-    class_specific: bool = False  # whether what it learns belongs to its training classes alone
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # tensors in the authors' checkpoints that their code never reads
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # config keys that the original code defines but never reads
+    class_specific: bool = False  # True if the learned parameters apply only to the training classes
     views: int = 0  # if set, an image's augmentations repeat after this many epochs
     _own_code: ClassVar[str] = ""
 
@@ -58,7 +61,7 @@ class Method(nn.Module):
         super().__init_subclass__(**kwargs)
         cls.section = vars(cls).get("section", cls.__name__.upper())
         cls.capturable = vars(cls).get("capturable", False)
-        cls._own_code = own_code(cls)  # now, because its file may be edited while the class is in use
+        cls._own_code = own_code(cls)  # computed now, because the file may be edited while the class is in use
 
     def __init__(self, backbone: Backbone, classes: Classes, options: Any = None) -> None:
         super().__init__()
@@ -75,7 +78,7 @@ class Method(nn.Module):
     def extend_cfg(cls, cfg: CfgNode) -> None:
         cfg.TRAINER[cls.section] = to_section(cls.Config)
         if cls.trainable:
-            cfg.TRAINER[cls.section].PREC = "fp16"  # CoOp's key; only its fp32 differs from PRECISION auto
+            cfg.TRAINER[cls.section].PREC = "fp16"  # CoOp's key; "fp16" and "amp" both mean PRECISION auto
 
     @classmethod
     def options_from(cls, cfg: CfgNode) -> Any:
@@ -86,15 +89,15 @@ class Method(nn.Module):
         return getattr(cls, hook) is not getattr(Method, hook)
 
     def keys_in_force(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the keys of its config section for the log, with the values that it really uses."""
+        """Return the method's config keys for the log, with the values that are actually used."""
         return {key: value for key, value in keys.items() if key not in ("PREC", *self.unused_keys)}
 
-    # What the engine does with the parameters
+    # Parameter management, used by the engine
 
     def place_parameters(self) -> None:
-        """Move the parameters to the device, and share their gradients among processes.
+        """Move the parameters to the device, and register hooks that average their gradients across processes.
 
-        Call it after a hook adds any.
+        Call this again after adding parameters.
         """
         self.to(self.backbone.device)
         known = set(map(id, self._placed))
@@ -102,11 +105,11 @@ class Method(nn.Module):
         self._placed = list(self.parameters())
 
     def outline(self) -> Outline:
-        """The tensors and modules that it has made or resized since `build_model`."""
+        """Describe the tensors and modules that were created or resized after `build_model`."""
         return outline_of(self, self._built)
 
     def rebuild(self, outline: Outline, state: Mapping[str, Tensor]) -> None:
-        """Create the parts that another instance made, so that its `state` can be loaded."""
+        """Create the tensors and modules in another instance's `outline`, so that its `state` can be loaded."""
         rebuild(self, outline, state, self.backbone.device)
         self.place_parameters()
 
@@ -114,13 +117,13 @@ class Method(nn.Module):
 
     @property
     def clip(self) -> CLIP:
-        """The backbone, for a method that works inside CLIP's encoders."""
+        """The backbone as a `CLIP`, for methods that modify the encoders. Other backbones raise an error."""
         check_needs(self.backbone, ["clip"], type(self).__name__)
         return cast(CLIP, self.backbone)
 
     @property
     def vit(self) -> VisionTransformer:
-        """The image encoder, for a method that works inside it."""
+        """CLIP's vision transformer. A ResNet backbone raises an error."""
         if not isinstance(self.clip.visual, VisionTransformer):
             raise ConfigError(
                 f"{type(self).__name__} works on the tokens and layers of a vision transformer, and this backbone is a "
@@ -129,7 +132,7 @@ class Method(nn.Module):
         return self.clip.visual
 
     def build_model(self) -> None:
-        """Make the parameters, and whatever stays fixed for these classes."""
+        """Create the parameters, and precompute anything that is constant for these classes."""
 
     def class_features(self) -> Tensor:
         """Compute whatever the logits need that does not depend on the images. It runs once per step or evaluation."""
@@ -143,9 +146,9 @@ class Method(nn.Module):
         return self.backbone.logit_scale * self.image_features(images) @ class_features.T
 
     def features_and_logits(self, images: Images, class_features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return both, for steps that need them.
+        """Return the image features and the logits, for post-processing steps that need both.
 
-        A method with its own `model_inference` can override this to save a pass.
+        A method that overrides `model_inference` can override this too, to avoid a second forward pass.
         """
         features = self.image_features(images)
         if self.overrides("model_inference"):
@@ -153,11 +156,11 @@ class Method(nn.Module):
         return features, self.backbone.logit_scale * features @ class_features.T
 
     def authors_tensors(self) -> dict[str, Tensor]:
-        """Return views of all learned tensors, under the names that its authors' checkpoints use."""
+        """Return views of all learned tensors, under the names used in the original authors' checkpoints."""
         return self.state_dict()
 
     def carried_over(self, state: dict[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
-        """Return a `state_dict` for this instance's classes, from one that was learned on the classes `names`."""
+        """Convert a `state_dict` that was trained on the classes `names` into one for this instance's classes."""
         return state
 
     # Training
@@ -182,16 +185,16 @@ class Method(nn.Module):
         return torch.stack(list(terms.values())).sum()
 
     def backward(self, terms: dict[str, Tensor]) -> None:
-        """Fill the parameters' gradients. Under fp16 all terms come multiplied by the loss scale."""
+        """Compute the parameters' gradients. In fp16, the terms are already multiplied by the loss scale."""
         self.total_loss(terms).backward()
 
     def after_step(self) -> None:
         """Called after the optimiser has updated the parameters."""
 
     def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
-        """Return one epoch's batches as indices, equally many in every epoch.
+        """Return one epoch's batches as lists of indices. Every epoch must have the same number of batches.
 
-        torch's generator is seeded for the epoch.
+        The engine seeds torch's generator for the epoch before this call.
         """
         order = torch.randperm(len(labels)).tolist()
         return [order[n * batch_size : (n + 1) * batch_size] for n in range(max(1, len(order) // batch_size))]
@@ -201,39 +204,39 @@ class Method(nn.Module):
         return None
 
     def finish(self, train: Examples, val: Examples) -> None:
-        """Called with the final parameters after the last epoch.
+        """Called after the last epoch, once the parameters are final.
 
-        It can choose settings on `val` and store them in buffers.
+        It can tune hyperparameters on `val` and store them in buffers.
         """
 
     def fit(self, train: Examples, val: Examples) -> None:
-        """Replaces the training loop in a method without epochs.
+        """Set the parameters and buffers of a method without epochs, in place of the training loop.
 
-        It sets the parameters and buffers. `val` may be empty.
+        `val` may be empty.
         """
         raise NotImplementedError
 
     # Evaluation
 
     def adapt(self, features: Tensor, logits: Tensor) -> Tensor:
-        """Return new logits, from the image features [N, D] and the logits [N, C] of all test images, on the CPU."""
+        """Return new logits, given the features [N, D] and logits [N, C] of all test images. Both are on the CPU."""
         return logits
 
     def steps(self) -> list[Step]:
-        """Return the steps that revise its scores, both in runs and in `predict`."""
+        """Return the post-processing steps that are applied to the scores, both in runs and in `predict`."""
         return [Adapt(self.adapt)] if self.overrides("adapt") else []
 
     def decide(self, scored: Iterable[tuple[Datum, Tensor]], folder: Path) -> Iterator[Decision]:
-        """Yield a decision for each image and its probabilities [C], in order.
+        """Yield a decision for each pair of an image and its probabilities [C], in order.
 
-        Costly answers can be stored in `folder`.
+        Expensive results can be cached in `folder`, which is the run's output folder.
         """
         for _, probabilities in scored:
             label = int(probabilities.argmax())
             yield Decision(label, float(probabilities[label]))
 
     def summarize(self, items: Sequence[Datum], decisions: Sequence[Decision]) -> dict[str, Any]:
-        """Return further entries for results.json."""
+        """Return additional entries for results.json."""
         return {}
 
 

@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 def option(default: T, *, minimum: float | None = None, affects_results: bool = True) -> T:
-    """A field with a lower bound, or one that may differ when a run is continued (a timeout, say)."""
+    """Declare a config field with an optional lower bound.
+
+    With `affects_results=False`, the value may change when a run is resumed, which suits options such as timeouts.
+    """
     return field(default=default, metadata={"minimum": minimum, "affects_results": affects_results})
 
 
@@ -45,4 +48,4 @@ def keys_without_effect(options: type, prefix: str) -> set[str]:
 
 
 def _key(f: Field[Any]) -> str:
-    return f.name.rstrip("_").upper()  # a keyword such as `lambda` needs the underscore
+    return f.name.rstrip("_").upper()  # a field named after a keyword has a trailing underscore, as in `lambda_`

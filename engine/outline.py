@@ -1,6 +1,6 @@
-"""The parts of a method that it made from its training images, described so that a fresh instance can make them too.
+"""Describes the tensors and modules that a method creates during training, so that loading can recreate them.
 
-An outline is plain data. It names classes only among torch's layers and those of the method's own files.
+This description, the outline, is plain data. It can name only classes from `torch.nn` and from the method's own files.
 """
 
 import sys
@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from coopkit.utils.errors import ConfigError
 
-Outline = dict[str, Any]  # by dotted name: the kind of a tensor, or the class name and attributes of a module
+Outline = dict[str, Any]  # maps a dotted name to a tensor's kind, or to a module's class name and attributes
 PARAMETER, FROZEN, BUFFER = "parameter", "frozen parameter", "buffer"
 
 
 def layout(method: nn.Module) -> dict[str, object]:
-    """Return a signature of each module and saved tensor, which changes if it is recreated in another form."""
+    """Return a signature of each module and saved tensor, which changes if its type or shape does."""
     modules = {name: (type(module), module.extra_repr()) for name, module in _modules(method)}
     return {**modules, **{name: (tensor.shape, tensor.dtype) for name, tensor in method.state_dict().items()}}
 
 
 def outline_of(method: nn.Module, built: Mapping[str, object]) -> Outline:
-    """What differs from the layout `built`. A module comes before its parts."""
+    """Return the outline of everything that differs from the layout `built`. A module precedes its children."""
     modules, tensors = dict(_modules(method)), method.state_dict(keep_vars=True)
     outline: Outline = {}
     for name, form in layout(method).items():
@@ -33,11 +33,11 @@ def outline_of(method: nn.Module, built: Mapping[str, object]) -> Outline:
 
 
 def rebuild(method: nn.Module, outline: Outline, state: Mapping[str, Tensor], device: torch.device) -> None:
-    """Make the outlined parts, with each tensor in the shape that it has in `state`."""
+    """Create the modules and tensors of `outline`. Each tensor gets the shape that it has in `state`."""
     for name, part in outline.items():
         path, _, last = name.rpartition(".")
         parent = method.get_submodule(path)
-        if last not in parent._modules:  # a layer keeps its place in a sequence
+        if last not in parent._modules:  # a module is replaced in place, to keep its position in a Sequential
             for holder in (vars(parent), parent._parameters, parent._buffers):
                 holder.pop(last, None)
         if part == BUFFER:
@@ -79,7 +79,7 @@ def _layer_classes(method: nn.Module) -> dict[str, type[nn.Module]]:
 
 
 def is_plain(value: object, leaves: tuple[type, ...] = ()) -> bool:
-    """Whether it holds only numbers, text, None and `leaves`, in lists, tuples and dicts."""
+    """Return whether `value` is made only of numbers, strings, None and `leaves`, in lists, tuples and dicts."""
     if type(value) in (list, tuple):
         return all(is_plain(part, leaves) for part in value)  # type: ignore[attr-defined]
     if type(value) is dict:

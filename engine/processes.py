@@ -17,13 +17,13 @@ from coopkit.utils.logs import hide_progress, log
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENCE = timedelta(hours=2)  # with a process that is alive but silent; one that has ended is noticed at once
+PATIENCE = timedelta(hours=2)  # timeout for an unresponsive process; one that has exited is detected at once
 ERROR = "error"
 
 
 @contextmanager
 def joined() -> Iterator[None]:
-    """Within this context, torchrun's processes do each run together. An error in one ends them all."""
+    """Within this context, torchrun's processes cooperate on each run. An error in one process ends all of them."""
     store, rank, count = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"coopkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
@@ -35,7 +35,7 @@ def joined() -> Iterator[None]:
     try:
         with sharing(True):
             yield
-            from_each(None)  # nobody reports success before the results are written
+            from_each(None)  # a barrier, so that no process reports success before the results are written
     except CoopkitError as error:
         with suppress(RuntimeError):
             store.set(ERROR, json.dumps(str(error)))  # a file's name need not be valid UTF-8
@@ -44,11 +44,11 @@ def joined() -> Iterator[None]:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
         raise RunError(_why_another_ended(store, error)) from error
-    dist.destroy_process_group()  # after an error NCCL could wait here for ever; exiting closes the connections too
+    dist.destroy_process_group()  # skipped after an error, when NCCL could hang; exiting closes the connections too
 
 
 def _why_another_ended(store: dist.Store, error: RuntimeError) -> str:
-    with suppress(RuntimeError):  # the store may have ended with that process
+    with suppress(RuntimeError):  # the store may have been hosted by the process that exited
         if store.check([ERROR]):
             return json.loads(store.get(ERROR))
     return (
@@ -58,12 +58,12 @@ def _why_another_ended(store: dist.Store, error: RuntimeError) -> str:
 
 
 def leads() -> bool:
-    """Whether this is the process that reads and writes the run's folder, and logs."""
+    """Return whether this is process 0, the leader, which logs, and reads and writes the run's files."""
     return process_rank() == 0
 
 
 def from_leader(job: Callable[[], T]) -> T:
-    """The leader alone does the job, and every process gets its result, or its error."""
+    """Run `job` in the leader only, and broadcast its result or its `CoopkitError` to every process."""
     if process_count() == 1:
         return job()
     box: list[Any]
@@ -78,7 +78,7 @@ def from_leader(job: Callable[[], T]) -> T:
 
 
 def from_each(value: T) -> list[T]:
-    """Every process's value, by rank."""
+    """Gather `value` from every process, ordered by rank."""
     values = [value] * process_count()
     if process_count() > 1:
         dist.all_gather_object(values, value)
@@ -86,7 +86,10 @@ def from_each(value: T) -> list[T]:
 
 
 def divided(job: Callable[[Sequence[T]], Sequence[R]], inputs: Sequence[T]) -> list[R]:
-    """`job(inputs)`, for a job with a result for each input. Each input goes to one process, which works alone."""
+    """Compute `job(inputs)` by splitting the inputs among the processes, and return all results in order.
+
+    `job` must return one result per input. While it runs, the processes do not share the encoders' work.
+    """
     count, mine = process_count(), inputs[process_rank() :: process_count()]
     with sharing(False):
         results = job(mine) if mine else []
@@ -95,7 +98,7 @@ def divided(job: Callable[[Sequence[T]], Sequence[R]], inputs: Sequence[T]) -> l
 
 
 def check_agreement(facts: Mapping[str, Any]) -> None:
-    """Processes that differ in their settings or inputs would compute a mixture of two runs."""
+    """Raise an error if the processes differ in their settings or inputs, since that would mix two different runs."""
     first, *others = from_each(facts)
     for rank, own in enumerate(others, start=1):
         if different := [name for name in {**first, **own} if first.get(name) != own.get(name)]:

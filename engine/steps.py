@@ -1,4 +1,4 @@
-"""Steps that revise the scores before they are reported. The same steps serve runs and `predict`."""
+"""Post-processing steps for the scores, used both in runs and in `predict`."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ UNLABELLED = -1  # the label of an item that is only to be predicted
 class Decision:
     label: int
     confidence: float
-    details: dict[str, Any] = field(default_factory=dict)  # further fields of its line in predictions.jsonl
+    details: dict[str, Any] = field(default_factory=dict)  # extra fields for the image's line in predictions.jsonl
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Scores:
     decisions: Sequence[Decision]
     features: Tensor | None = None  # the method's image features [N, D], if a step needs them
     items: Sequence[Datum] = ()  # an image that was given in memory has an empty path
-    pictures: Sequence[Image | None] = ()  # of the images without a path, if a step needs them
+    pictures: Sequence[Image | None] = ()  # the images that have no path, if a step needs them
 
     @classmethod
     def of(cls, logits: Tensor, features: Tensor | None = None) -> "Scores":
-        """With a decision for the most probable class of each image."""
+        """Build the scores from logits, predicting the most probable class for each image."""
         probabilities = logits.softmax(-1)
         if not probabilities.isfinite().all():
             raise RunError("The model's scores are not finite. Set PRECISION fp32, or check the checkpoint.")
@@ -58,12 +58,12 @@ class Scores:
         return len(self.logits)
 
     def with_logits(self, logits: Tensor) -> "Scores":
-        """The same images, decided anew. The details of the earlier decisions are kept."""
+        """Return a copy with new logits, and decisions recomputed from them. The old decisions' details are kept."""
         new = Scores.of(logits.float().cpu())
         return replace(self.with_decisions(new.decisions), logits=new.logits, probabilities=new.probabilities)
 
     def with_decisions(self, decisions: Iterable[Decision]) -> "Scores":
-        """The details of each new decision are added to those of the earlier one."""
+        """Return a copy with new decisions, whose details are merged into those of the old ones."""
         pairs = zip(self.decisions, decisions, strict=True)
         return replace(self, decisions=[replace(new, details=old.details | new.details) for old, new in pairs])
 
@@ -71,10 +71,10 @@ class Scores:
 class Step:
     """Revises the scores of a batch of images, or of all of them at once."""
 
-    whole_set = False  # whether it is called once with all images, so that one's result may depend on the others
+    whole_set = False  # True to be called once with all images, so that each result can depend on the other images
     needs_features = False
     needs_pictures = False
-    batch_size = 0  # the images that `predict` should give it at once, if that is more than the encoder takes
+    batch_size = 0  # the batch size that `predict` should use for this step, if larger than the encoder's
 
     def __call__(self, scores: Scores) -> Scores:
         raise NotImplementedError
@@ -86,7 +86,7 @@ class Step:
 
 
 class Adapt(Step):
-    """New logits from the features [N, D] and the logits [N, C] of all the unlabelled images."""
+    """Computes new logits from the features [N, D] and the logits [N, C] of all the unlabelled images."""
 
     whole_set = needs_features = True
 
@@ -100,7 +100,7 @@ class Adapt(Step):
 
 
 class Decide(Step):
-    """Runs a function that takes a stream of items with their probabilities, and may read ahead in it."""
+    """Wraps a function that maps a stream of (item, probabilities) to decisions. The function may read ahead."""
 
     def __init__(self, decide: Callable[[Iterable[tuple[Datum, Tensor]]], Iterable[Decision]]) -> None:
         self.decide = decide

@@ -1,4 +1,4 @@
-"""How the training loop tells its caller what happens."""
+"""Callbacks through which the training loop reports its progress and saves its state."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,12 @@ class Progress:
     """Together with the parameters and the optimiser's state, this is all that is needed to resume training."""
 
     epoch: int = 0  # epochs finished
-    batch: int = 0  # batches finished in the next one
+    batch: int = 0  # batches finished in the current epoch
     seconds: float = 0.0
-    sums: dict[str, float] = field(default_factory=dict)  # of each scalar, over this epoch
+    sums: dict[str, float] = field(default_factory=dict)  # the running sum of each logged scalar in this epoch
     average: dict[str, Tensor] = field(default_factory=dict)  # the weighted sum of the epochs' parameters so far
-    best_val: float = -1.0  # with TEST.FINAL_MODEL best_val: the best accuracy, its epoch, and the parameters then
+    # With TEST.FINAL_MODEL best_val: the best validation accuracy so far, with its epoch and parameters.
+    best_val: float = -1.0
     best_epoch: int = 0
     best: dict[str, Tensor] = field(default_factory=dict)
     finished: bool = False  # whether the parameters are the final ones
@@ -28,18 +29,18 @@ class Progress:
 
 @dataclass(frozen=True)
 class Report:
-    """The steps since the last report. Epochs and batches count from 1."""
+    """Statistics of the steps since the last report. Epochs and batches count from 1."""
 
     epoch: int
     epochs: int
     batch: int
-    batches: int  # of an epoch
+    batches: int  # per epoch
     latest: dict[str, float]  # the last step's loss, loss terms and accuracy
-    means: list[dict[str, float]]  # after each of the steps, their means over the epoch so far
+    means: list[dict[str, float]]  # for each step, the running means of those scalars in the epoch
     learning_rate: float
     batch_size: int
     step_seconds: float
-    seconds: float  # of all training so far
+    seconds: float  # total training time so far
 
     @property
     def steps_done(self) -> int:
@@ -51,9 +52,9 @@ class Report:
 
 
 class Callbacks:
-    """Override any of these. With several processes, each of them makes every call."""
+    """Hooks that the training loop calls. In a multi-process run, every process calls each hook."""
 
-    name = "The resume point"  # for messages
+    name = "The resume point"  # what error messages call the saved state
 
     def load_state(self) -> State | None:
         """Return the state that `save_state` last received, if this training was started before."""
@@ -73,7 +74,7 @@ class Callbacks:
         return model.evaluate(val.items, exact=True)["accuracy"]
 
     def epoch_ended(self, model: Model, progress: Progress) -> None:
-        """Called after any validation, and before the state is saved.
+        """Called after validation, if there is any, and before the state is saved.
 
-        After the last epoch it sees the final average.
+        If the method averages its parameters over epochs, the last call sees the averaged parameters.
         """

@@ -14,11 +14,11 @@ from coopkit.engine.method import Method
 from coopkit.utils.errors import RunError
 from coopkit.utils.logs import log
 
-Pass = Callable[[Tensor, Tensor], dict[str, Tensor]]  # from pixels and labels: fills the gradients, and gives scalars
+Pass = Callable[[Tensor, Tensor], dict[str, Tensor]]  # (pixels, labels) -> logged scalars; also sets the gradients
 
 
 class Graphs:
-    """Runs a method's pass, from a graph wherever that is possible. The optimiser stays outside the graphs."""
+    """Runs the forward and backward pass, as a CUDA graph if possible. The optimiser step is not captured."""
 
     def __init__(self, method: Method, wanted: bool) -> None:
         self.method = method
@@ -37,13 +37,13 @@ class Graphs:
 
 
 class CapturedPass:
-    """The graph reads its batch from `pixels` and `labels`, and always writes to the same scalars and gradients."""
+    """One captured graph. It reads its batch from `pixels` and `labels`, and reuses its output and gradient tensors."""
 
     def __init__(self, run: Pass, method: Method, pixels: Tensor, labels: Tensor) -> None:
         self.pixels, self.labels, self.graph = pixels, labels, torch.cuda.CUDAGraph()
         gc.collect()  # CUDA forbids freeing the graph of an earlier run in the middle of a capture
         try:
-            # In the default mode the loader's thread, which pins memory meanwhile, would spoil the capture.
+            # In the default error mode, the loader's pin-memory thread would invalidate the capture.
             recording = torch.cuda.graph(self.graph, stream=stream(pixels.device, 0), capture_error_mode="thread_local")
             with recording, branching():
                 self.scalars = run(pixels, labels)
@@ -65,9 +65,10 @@ class CapturedPass:
 
 
 def _rehearse(run: Pass, method: Method, pixels: Tensor, labels: Tensor) -> str | None:
-    """Run two trial passes without side effects, and return what a graph of them would get wrong, if anything.
+    """Run two warm-up passes without side effects, and return the reason why the step cannot be captured, if any.
 
-    The first makes whatever is made on first use, on one stream. The second shows what every step does.
+    The first pass triggers lazy initialisation, on a single stream. The second behaves like any later step, and is
+    checked for synchronisation with the GPU and for random numbers drawn on the CPU.
     """
     buffers = [(buffer, buffer.clone()) for buffer in method.buffers()]
     main, side = torch.cuda.current_stream(), stream(pixels.device, 0)
@@ -79,7 +80,7 @@ def _rehearse(run: Pass, method: Method, pixels: Tensor, labels: Tensor) -> str 
             run(pixels, labels)
         draws = not torch.equal(before, torch.get_rng_state())
     main.wait_stream(side)
-    method.zero_grad()  # to None, so that the graph writes its gradients and does not add to them
+    method.zero_grad()  # sets them to None, so that the graph overwrites the gradients instead of accumulating
     for buffer, saved in buffers:
         buffer.copy_(saved)
     return "it waits for the GPU" if waits else "it draws random numbers on the CPU" if draws else None

@@ -25,11 +25,11 @@ from coopkit.utils.logs import progress_bar
 from coopkit.utils.signals import uninterrupted
 
 FP16_TRIES = 16
-SAVE_EVERY = 120.0  # seconds between resume points inside an epoch or an evaluation
+SAVE_EVERY = 120.0  # seconds between saves of the resume state, within an epoch or an evaluation
 
 
 def train(model: Model, items: Sequence[Datum], val: Sequence[Datum] = (), callbacks: Callbacks | None = None) -> float:
-    """Train a model in place, as its settings say, and return the seconds that this took. It writes no file."""
+    """Train a model in place according to its settings, and return the training time in seconds. No file is written."""
     return Training(model, items, val, callbacks or Callbacks()).run()
 
 
@@ -38,7 +38,7 @@ def keeps_best(model: Model) -> bool:
 
 
 class Updater:
-    """One optimisation step. It never waits for the device, except that fp16 looks for an overflow."""
+    """Performs one optimisation step. It does not synchronise with the device, except for fp16's overflow check."""
 
     def __init__(self, method: Method, optim: CfgNode, capture: bool = False) -> None:
         self.method = method
@@ -47,7 +47,8 @@ class Updater:
         self.graphs = Graphs(method, capture)
 
     def __call__(self, pixels: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        for _ in range(FP16_TRIES):  # an overflow halves the loss scale, and a short run cannot spare the step
+        # An overflow halves the loss scale. Retry the step instead of skipping it, because a short run has few steps.
+        for _ in range(FP16_TRIES):
             scale, scalars = self.scaler.get_scale(), self.graphs(self._pass, pixels, labels)
             self.scaler.step(self.optimizer)
             self.scaler.update()
@@ -67,14 +68,14 @@ class Updater:
 
 
 class Training:
-    update: Updater  # made once the method has all its parameters
+    update: Updater  # created once the method has all its parameters
 
     def __init__(self, model: Model, items: Sequence[Datum], val: Sequence[Datum], callbacks: Callbacks) -> None:
         self.model, self.method, self.callbacks = model, model.method, callbacks
         self.train, self.val = model.examples(items), model.examples(val)
         self.seed, self.optim = model.settings["SEED"], section(model.settings, "OPTIM")
         self.epochs: int = self.optim.MAX_EPOCH
-        self.validates = keeps_best(model)  # which may take long, so an epoch is saved before it too
+        self.validates = keeps_best(model)  # validation can be slow, so the state is saved before it too
         if self.validates and not val:
             raise DataError("TEST.FINAL_MODEL best_val needs validation images. Add some, or leave it out.")
         self.progress = Progress()
@@ -105,19 +106,22 @@ class Training:
         return progress.seconds
 
     def _trained_on(self) -> list[str] | None:
-        """A model that training starts from brings its own images, which may not be known."""
+        """Return the digests of all images that the model is trained on, including those of a warm start.
+
+        Return None if the training images of the warm-start model are unknown.
+        """
         if self.model.saved and self.model.trained_on is None:
             return None
         own = file_digests([item.impath for item in (*self.train.items, *self.val.items)])
         return sorted({*own, *(self.model.trained_on or ())})
 
     def _call(self, hook: Callable[..., None], seed: str) -> None:
-        """A hook that sees all images, and may make parameters."""
+        """Call a hook that receives all images and may create parameters."""
         started = time.monotonic()
         with seeded(self.seed, seed):
             hook(self.train, self.val)
         self.method.place_parameters()
-        self.method.outline()  # what could not be saved is refused now, and not after the training
+        self.method.outline()  # if the new modules cannot be saved, fail now rather than after training
         self.progress.seconds += time.monotonic() - started
 
     def _set_up(self) -> None:
@@ -176,14 +180,17 @@ class Training:
             return self.method.batches(labels, size)
 
     def _remaining(self, first_epoch: int, first_batch: int) -> Iterator[tuple[list[int], int]]:
-        """All epochs' batches and their seeds as one stream, so that the loader's workers live on and read ahead."""
+        """Yield the batches of all remaining epochs with their seeds.
+
+        A single stream keeps the loader's workers alive and prefetching across epochs.
+        """
         for epoch in range(first_epoch, self.epochs):
             batches = self._batches(epoch)
             if len(batches) != self.per_epoch:
                 raise RunError(f"{type(self.method).__name__}.batches must give equally many batches in every epoch.")
             view, seen = epoch % self.method.views if self.method.views else epoch, set[int]()
             for index, batch in enumerate(batches):
-                again = () if seen.isdisjoint(batch) else (index,)  # an image that comes again looks different
+                again = () if seen.isdisjoint(batch) else (index,)  # a repeated image gets a new augmentation
                 seen.update(batch)
                 if epoch > first_epoch or index >= first_batch:
                     yield batch, derive_seed(self.seed, "views", view, *again)
@@ -218,14 +225,14 @@ class Training:
                         saved = time.monotonic()
                     between_steps = True
         except KeyboardInterrupt:
-            if between_steps:  # inside one, the parameters may be half updated
+            if between_steps:  # within a step, the parameters may be only partly updated
                 if pending:
                     self._report(pending, rate, len(labels), reported)
                 self._save()
             raise
 
     def _report(self, steps: list[dict[str, Tensor]], rate: float, batch_size: int, since: float) -> None:
-        """Fetch the scalars of some steps from the device at once, check them, and pass them on."""
+        """Copy the scalars of several steps from the device at once, check for divergence, and report them."""
         progress, means = self.progress, []
         table = torch.stack([torch.stack(list(step.values())) for step in steps]).tolist()
         seconds = time.monotonic() - since

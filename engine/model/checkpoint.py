@@ -19,9 +19,9 @@ from coopkit.utils.errors import ModelError
 from coopkit.utils.files import atomic_write, read_text
 
 FORMAT = 2
-POINTER = "checkpoint"  # beside the checkpoints, once training has finished: the name of the final model's file
+POINTER = "checkpoint"  # written beside the checkpoints when training ends; holds the final model's file name
 BEST = "model-best.pth.tar"
-DOS_FOLDER = 0x10  # an attribute in zip archives
+DOS_FOLDER = 0x10  # the directory flag among a zip entry's attributes
 OWN_CLASSES = (
     "learned parameters for each of its training classes, so it cannot score others. "
     "Evaluate it on the classes that it was trained on."
@@ -37,12 +37,12 @@ class Checkpoint:
     state_dict: dict[str, Tensor]
     epoch: int
     settings: Settings
-    backbone: str  # its fingerprint
+    backbone: str  # the backbone's fingerprint
     classnames: list[str]
     template: str
     descriptions: list[list[str]]
     val_result: float | None = None
-    # Format 1 ends here.
+    # The remaining fields were added in format 2.
     outline: Outline = field(default_factory=dict)
     code: str = ""
     class_features: Tensor | None = None
@@ -89,7 +89,7 @@ class Checkpoint:
         return digest_of_tensors(self.state_dict)
 
     def describe(self, classes: Classes, settings: Settings) -> Classes:
-        """On the dataset that it was trained on, a model keeps its own descriptions, unless a file is given."""
+        """Give `classes` the saved descriptions, if the dataset is the training one and no description file is set."""
         elsewhere = self.settings["DATASET.NAME"] != settings["DATASET.NAME"]
         if settings["DATASET.DESCRIPTIONS"] or elsewhere or not self.descriptions:
             return classes
@@ -100,7 +100,7 @@ class Checkpoint:
         )
 
     def load_into(self, method: Method, source: str | Path) -> None:
-        """Load every tensor, or refuse with the reason."""
+        """Load every tensor into `method`, or raise an error that explains the mismatch."""
         trainer = self.settings["TRAINER.NAME"]
         if trainer != type(method).__name__:
             raise ModelError(
@@ -116,9 +116,10 @@ class Checkpoint:
         state, fix = self.state_dict, "Use the TRAINER keys that it was trained with."
         try:
             method.rebuild(self.outline, state)
-            if state.keys() == method.state_dict().keys():  # the hook may rely on that; else the check names the tensor
+            # `carried_over` may assume that all keys are present. If they are not, `check_shapes` reports it.
+            if state.keys() == method.state_dict().keys():
                 state = method.carried_over(state, self.classnames)
-                method.rebuild(self.outline, state)  # the hook may have kept fewer rows
+                method.rebuild(self.outline, state)  # `carried_over` may have dropped rows
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ModelError(f"The tensors of {source} do not fit its classes or these settings. {fix}") from error
         check_shapes(state, method.state_dict(), source, fix)
@@ -179,17 +180,17 @@ def unpickle(path: Path) -> Any:
 
 
 def _verify_checksums(file: BinaryIO) -> None:
-    """Check the CRC-32 of each part of the archive.
+    """Verify the CRC-32 of each entry in the zip archive.
 
-    torch writes them but never checks, and so would load damaged weights.
+    torch writes these checksums but never checks them, so it would load corrupted weights.
     """
-    if file.read(4) != b"PK\x03\x04":  # its format before 1.6 has none
+    if file.read(4) != b"PK\x03\x04":  # files from torch before 1.6 are not zip archives and have no checksums
         return
     with zipfile.ZipFile(file) as archive:
         parts = archive.infolist()
         if any(part.external_attr & DOS_FOLDER and not part.is_dir() for part in parts):
-            raise zipfile.BadZipFile  # torch would not read that part, and leave its tensor as it finds the memory
-        if any(part.CRC for part in parts) and archive.testzip():  # torch can be told to write none
+            raise zipfile.BadZipFile  # torch would skip that entry and leave its tensor uninitialised
+        if any(part.CRC for part in parts) and archive.testzip():  # torch can be configured not to write checksums
             raise zipfile.BadZipFile
 
 
@@ -211,7 +212,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
-    """In a run's folder, the checkpoint of `epoch`, or else the final model. A checkpoint file stands for itself."""
+    """Return the checkpoint of `epoch` in a run's folder, or the final model for 0. A file path is returned as is."""
     folder = Path(model_dir).expanduser()
     if folder.is_file():
         return folder
@@ -220,7 +221,7 @@ def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
     wanted = file_name(epoch) if epoch else POINTER
     found = [*folder.glob(wanted), *folder.glob(f"*/{wanted}")]
     if len(found) == 1:
-        if not epoch and found[0].with_name(BEST).is_file():  # CoOp's pointer names whichever file came last
+        if not epoch and found[0].with_name(BEST).is_file():  # CoOp's pointer file names the last file saved
             return found[0].with_name(BEST)
         path = found[0] if epoch else found[0].with_name(Path(read_text(found[0]).strip()).name)
         if not path.is_file():

@@ -22,17 +22,17 @@ from coopkit.utils.config import Settings
 from coopkit.utils.errors import ModelError
 from coopkit.utils.pickles import Record
 
-# Dassl's warm-up scheduler pickles the scheduler that follows it, and with that the optimiser. Neither is needed.
+# Dassl's warm-up scheduler pickles its successor, which holds the optimiser. We need neither, so both load as stubs.
 OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop")
 INERT = [
     *(f"torch.optim.lr_scheduler.{name}" for name in ("CosineAnnealingLR", "StepLR", "MultiStepLR")),
     *(f"torch.optim.{module}{name}" for name in OPTIMIZERS for module in (f"{name.lower()}.", "")),
     "dassl.optim.radam.RAdam",
-    "builtins.dict",  # as the factory of the optimiser's defaultdict
+    "builtins.dict",  # the default factory of the optimiser's defaultdict
 ]
 STAND_INS: list[Any] = [*((Record, name) for name in INERT), (lambda _factory: {}, "collections.defaultdict")]
 
-# The embeddings of the training classes' names, and in some forks all of frozen CLIP.
+# Saved tensors that are not learned: the embeddings of the training class names and, in some forks, all of CLIP.
 NOT_LEARNED = re.compile(
     r"(prompt_learner\.)?token_(prefix|midfix|suffix)|logit_scale|prompt_learner\.ZS_image_encoder\..+"
     r"|(image|text)_encoder\.(?!.*VPT).+"
@@ -41,7 +41,7 @@ NOT_LEARNED = re.compile(
 
 @dataclass(frozen=True)
 class CoOpCheckpoint:
-    """Such a checkpoint records neither its trainer nor its settings, so the config must give those."""
+    """A checkpoint in CoOp's format. It records neither its trainer nor its settings, so the config must give them."""
 
     state_dict: dict[str, Tensor]
     epoch: int
@@ -56,7 +56,7 @@ class CoOpCheckpoint:
 
     @torch.no_grad()
     def load_into(self, method: Method, source: str | Path) -> None:
-        """Load every tensor, or refuse with the reason."""
+        """Load every tensor into `method`, or raise an error that explains the mismatch."""
         wanted = method.authors_tensors()
         learned = {name: tensor for name, tensor in self.learned.items() if name not in method.unused_tensors}
         check_shapes(learned, wanted, source, "Give the --trainer, --config-file and keys that it was trained with.")
@@ -68,7 +68,7 @@ class CoOpCheckpoint:
             tensor.copy_(learned[name])
 
     def _start_embedding(self) -> Tensor | None:
-        """`token_prefix` repeats the start token's embedding for each class, unless somebody has blanked it."""
+        """Return the start token's embedding, which `token_prefix` repeats per class, or None if absent or blank."""
         prefix = self.state_dict.get("token_prefix", self.state_dict.get("prompt_learner.token_prefix"))
         if prefix is None or prefix.ndim != 3:
             return None
@@ -76,7 +76,7 @@ class CoOpCheckpoint:
         return rows[0] if len(rows) == 1 and rows.std() > 0 else None
 
     def _fits_backbone(self, method: Method) -> bool:
-        """Prompts have the same shape on several backbones, but the frozen tensors beside them tell those apart."""
+        """Identify the backbone by the saved frozen tensors, since prompts have the same shape on several backbones."""
         clip = method.clip
         pairs = [
             (self._start_embedding(), clip.text.token_embedding[clip.tokenizer.start]),
@@ -93,12 +93,12 @@ class CoOpCheckpoint:
 
 
 def _alike(saved: Tensor, ours: Tensor) -> bool:
-    """Compare two tensors, allowing for half precision and for PromptSRC's averaging in half precision."""
+    """Compare two tensors loosely, allowing for fp16 storage and for PromptSRC's averaging in fp16."""
     return saved.shape == ours.shape and bool((F.cosine_similarity(saved.float(), ours.cpu(), dim=-1) > 0.99).all())
 
 
 def read_model(path: Path) -> Checkpoint | CoOpCheckpoint:
-    """A checkpoint of coopkit or of the CoOp family."""
+    """Read a checkpoint written by coopkit, or by CoOp or one of its forks."""
     with torch.serialization.safe_globals(STAND_INS):
         content = unpickle(path)
     if not isinstance(content, dict) or "format" in content or "state_dict" not in content:

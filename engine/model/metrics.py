@@ -1,4 +1,4 @@
-"""Figures from labels and predictions, and CoOp's way of logging them."""
+"""Classification metrics, and their log lines in CoOp's format."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def classification_metrics(labels: Sequence[int], predictions: Sequence[int], names: Sequence[str]) -> dict[str, Any]:
-    """In percent. Macro F1 and the per-class figures cover the classes that occur among `labels`."""
+    """Return the metrics in percent. Macro F1 and the per-class results cover only the classes in `labels`."""
     totals, predicted = Counter(labels), Counter(predictions)
     hits = Counter(label for label, prediction in zip(labels, predictions, strict=True) if label == prediction)
     per_class: list[dict[str, Any]] = [
@@ -37,7 +37,7 @@ def mean_class_accuracy(metrics: dict[str, Any]) -> float:
 
 
 def confusion_matrix(labels: Sequence[int], predictions: Sequence[int], classes: int) -> Tensor:
-    """[C, C]; each row of a class that occurs sums to 1."""
+    """Return the row-normalised confusion matrix [C, C]. The row of a class without images is zero."""
     counts = torch.zeros(classes, classes)
     counts.index_put_((torch.tensor(labels), torch.tensor(predictions)), torch.tensor(1.0), accumulate=True)
     return counts.div_(counts.sum(1, keepdim=True).clamp(min=1))

@@ -14,7 +14,7 @@ from coopkit.utils.errors import ConfigError, unknown_name
 
 MODEL_KEYS = ("SEED", "TRAINER.", "MODEL.BACKBONE.", "INPUT.")  # the prefixes of the keys that predictions depend on
 PATH_KEYS = ("MODEL_DIR", "DATASET.ROOT", "DATASET.IMAGES", "DATASET.DESCRIPTIONS", "MODEL.INIT_WEIGHTS")
-LOCAL_KEYS = ("OUTPUT_DIR", "RESUME", *PATH_KEYS)  # they mean nothing to whoever is given a model
+LOCAL_KEYS = ("OUTPUT_DIR", "RESUME", *PATH_KEYS)  # local paths, which are cleared when a model is saved to a file
 
 
 def method_named(settings: Mapping[str, Any]) -> type[Method]:
@@ -30,7 +30,7 @@ def method_defaults(method: type[Method]) -> CfgNode:
 
 
 def completed(settings: Mapping[str, Any]) -> tuple[Settings, Any]:
-    """All keys, checked, with defaults for those that are not given; and the method's options among them."""
+    """Fill in defaults for missing keys and validate the result. Return all settings and the method's options."""
     method = method_named(settings)
     of_dataset = {key: value for key, value in settings.items() if key.startswith("DATASET.") and key.count(".") > 1}
     cfg = method_defaults(method)
@@ -40,7 +40,7 @@ def completed(settings: Mapping[str, Any]) -> tuple[Settings, Any]:
 
 
 def settle(cfg: CfgNode, method: type[Method]) -> Any:
-    """Check the values, and make the paths mean the same from any working folder. Returns the method's options."""
+    """Validate the config, make its paths absolute, and return the method's options."""
     settings = flatten(cfg)
     keys = [*PATH_KEYS, "MODEL.BACKBONE.NAME"] if is_local(cfg.MODEL.BACKBONE.NAME) else PATH_KEYS
     merge(cfg, {key: Path(settings[key]).expanduser().absolute() for key in keys if settings[key]})
@@ -53,7 +53,7 @@ def model_settings(settings: Mapping[str, Any]) -> Settings:
 
 
 def section(settings: Mapping[str, Any], name: str) -> CfgNode:
-    """The keys directly under `name`, such as OPTIM, as attributes."""
+    """Return the keys directly under `name`, such as OPTIM, as a config node."""
     keys = ((*key.rpartition("."), value) for key, value in flatten(settings).items())
     return CfgNode({key: value for parent, _, key, value in keys if parent == name})
 

@@ -13,18 +13,18 @@ from coopkit.utils.text import printable
 
 
 class Board:
-    """TensorBoard's event files, written without its background thread, which hangs on a full disk."""
+    """Writes TensorBoard event files directly, because TensorBoard's background writer hangs on a full disk."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.file: Path | None = None
 
     def write(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
-        """Scalars by tag, for each step."""
+        """Write scalars, given as (step, {tag: value}) pairs."""
         self._append([(step, [{"tag": t, "simple_value": v} for t, v in scalars.items()]) for step, scalars in rows])
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        """For the HParams dashboard, which shows them beside the last value of each scalar."""
+        """Write settings for the HParams dashboard, which shows them beside the last value of each scalar."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         plain = {key: v if isinstance(v, int | float) else printable(str(v)) for key, v in settings.items()}

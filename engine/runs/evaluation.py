@@ -21,13 +21,13 @@ from coopkit.utils.logs import log, progress_bar
 
 @dataclass
 class Decided:
-    """The part of an evaluation that is done."""
+    """The decisions made so far in an evaluation, and the time that they took."""
 
     decisions: list[Decision] = field(default_factory=list)
     seconds: float = 0.0
 
     def save(self, state: Path, epoch: int, batch_size: int) -> None:
-        """Whole batches only, so that the rest is batched as before."""
+        """Save only complete batches, so that a resumed evaluation has the same batch boundaries."""
         kept = len(self.decisions) // batch_size * batch_size
         if leads() and kept:
             decisions = list(map(vars, self.decisions[:kept]))
@@ -36,7 +36,7 @@ class Decided:
 
     @classmethod
     def load(cls, state: Path, epoch: int) -> "Decided":
-        """Empty, unless the file holds a part of this very evaluation."""
+        """Load the saved progress. The result is empty if the file is missing, damaged or from another epoch."""
         if state.is_file():
             try:
                 content = read_json(state)
@@ -54,12 +54,12 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def evaluate(model: Model, items: Sequence[Datum], state: Path, epoch: int = 0) -> Decided:
-    """A decision for each item. If stopped, it continues from the file `state` in the run's folder.
+    """Return a decision for each item. An interrupted evaluation resumes from the file `state` in the run's folder.
 
-    `epoch` is that of a validation, or 0 for the final evaluation.
+    `epoch` is the epoch being validated, or 0 for the final evaluation.
     """
     method, steps, batch_size = model.method, model.method.steps(), model.loader.test_batch
-    resumable = not any(step.whole_set for step in steps)  # such a step must see every image again
+    resumable = not any(step.whole_set for step in steps)  # a whole-set step needs all images at once
     if method.overrides("decide"):
         steps = [*steps, Decide(lambda scored: method.decide(scored, state.parent))]
     done = from_leader(lambda: Decided.load(state, epoch))

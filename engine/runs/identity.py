@@ -1,4 +1,4 @@
-"""What makes two runs the same: their settings, and digests of what they read. Data and weights may move."""
+"""Identifies a run by its settings and by digests of its inputs, so that data and weights can be moved."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -15,14 +15,14 @@ from coopkit.utils.config import Settings, flatten
 from coopkit.utils.digests import digest_of, file_digests
 from coopkit.utils.run_files import CODE
 
-TRAINING_IMAGES, TEST_IMAGES = "training images", "test images"  # the beginnings of names among the inputs
+TRAINING_IMAGES, TEST_IMAGES = "training images", "test images"  # prefixes of keys in `Identity.inputs`
 
 
 @dataclass(frozen=True)
 class Identity:
-    settings: Settings  # those that affect results
+    settings: Settings  # only the keys that affect results
     inputs: dict[str, str]
-    defaults: Settings  # a run that is older than a key had its default
+    defaults: Settings  # the values assumed for keys that an older stored run lacks
 
     @classmethod
     def of(cls, model: Model, train: Sequence[Datum], test: Sequence[Datum] = ()) -> "Identity":
@@ -54,7 +54,10 @@ class Identity:
 
 
 def differing_inputs(stored: Mapping[str, str], inputs: Mapping[str, str]) -> list[str]:
-    """Only what the stored run recorded can be compared. 0.1.0 recorded neither code nor the contents of images."""
+    """Return the names of the inputs that differ from those of a stored run.
+
+    Only inputs that the stored run recorded are compared. Version 0.1.0 recorded neither code nor image contents.
+    """
     names = [name for name, digest in inputs.items() if stored.get(name, digest) != digest]
     return [name for name in names if name.partition("' ")[0] == name or name.partition("' ")[0] not in names]
 

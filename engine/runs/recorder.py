@@ -1,4 +1,4 @@
-"""What a run keeps of its training: the log, TensorBoard's scalars, checkpoints and the resume point."""
+"""Writes a run's training output: the log, TensorBoard scalars, checkpoints and the resume point."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Recorder(Callbacks):
     def __init__(self, folder: RunFolder, model: Model, identity: Identity) -> None:
         self.folder, self.model, self.identity = folder, model, identity
         self.name, self.checkpoints = str(folder / TRAINING_STATE), folder / model.method_class.checkpoint_name
-        self.listener = Callbacks()  # hears where training continues, and of its steps
+        self.listener = Callbacks()  # receives the `resumed` and `stepped` calls too
         self.epochs = model.settings["OPTIM.MAX_EPOCH"]
         self.final = self.checkpoints / (BEST if keeps_best(model) else file_name(self.epochs))
 
@@ -75,7 +75,7 @@ class Recorder(Callbacks):
             self._save(model.checkpoint(epoch), path)
 
     def trained(self) -> None:
-        """Save the final model, and mark it as that."""
+        """Save the final model, and write the pointer file that names it."""
         assert isinstance(self.model.saved, Checkpoint)
         self._save(self.model.saved, self.final)
         log.info("Finish training")
@@ -122,7 +122,7 @@ class Recorder(Callbacks):
         return self._upgraded(state) if state and "outline" not in state else state
 
     def _take_over(self) -> State | None:
-        """The state of the run that stopped in the folder RESUME, whose checkpoints are copied here."""
+        """Load the state of the interrupted run in the RESUME folder, and copy its checkpoints into this run."""
         other = RunFolder(self.model.settings["RESUME"] or self.folder.path)
         if other.path.resolve() == self.folder.path.resolve():
             return None
@@ -133,7 +133,7 @@ class Recorder(Callbacks):
         return load_tensors(other / TRAINING_STATE)
 
     def _upgraded(self, state: State) -> State:
-        """In format 1, a fitted model and the best epoch's parameters were in their checkpoints only."""
+        """Upgrade a format 1 state, which kept a fitted model and the best epoch's parameters only in checkpoints."""
         if state.keys() == {"seconds"}:
             return {"state_dict": self.read_final().state_dict, "progress": state | {"finished": True}}
         if isinstance(progress := state.get("progress"), dict) and progress.get("best_val", -1) >= 0:

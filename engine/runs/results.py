@@ -1,4 +1,4 @@
-"""The files that a finished evaluation leaves."""
+"""Writes the result files of a finished evaluation."""
 
 import json
 import platform
@@ -24,7 +24,10 @@ def write_results(
     entries: dict[str, Any],
     training_seconds: float,
 ) -> dict[str, Any]:
-    """results.json, with the `entries`, comes last, because it marks the run as finished. Returns its content."""
+    """Write the result files, and return the content of results.json, which includes `entries`.
+
+    results.json is written last, because its presence marks the run as finished.
+    """
     settings, names = model.settings, model.classes.names
     with atomic_write(folder / files.PREDICTIONS) as file:
         for item, decision in zip(items, done.decisions, strict=True):

@@ -1,4 +1,4 @@
-"""Training that can be stopped and continued without a run's folder."""
+"""Makes training resumable without a run folder."""
 
 from contextlib import suppress
 from pathlib import Path

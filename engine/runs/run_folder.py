@@ -1,4 +1,4 @@
-"""A run's output folder: one writer at a time, and never the results of two different runs."""
+"""A run's output folder. It allows one writer at a time, and never mixes the results of different runs."""
 
 import shutil
 from collections.abc import Iterator
@@ -40,19 +40,22 @@ class RunFolder:
         return self.path / name
 
     def settings(self) -> Settings:
-        """Return the settings of the run in this folder, if there is one. A run with saved work must have them."""
+        """Return the settings of the run in this folder, or {} if there is none.
+
+        Missing or damaged settings are an error if the folder holds saved work.
+        """
         if not (self / IDENTITY).is_file():
             return {}
         with suppress(DataError):
             settings = read_settings(self / CONFIG)
-            if isinstance(settings.get("SEED"), int) and "VERSION" in settings:  # the last line
+            if isinstance(settings.get("SEED"), int) and "VERSION" in settings:  # VERSION is written last
                 return settings
         if self.holds_work():
             raise self._damaged(CONFIG)
         return {}
 
     def identity(self) -> dict[str, Any]:
-        """The content of run.json, if there is one."""
+        """Return the content of run.json, or {} if there is none."""
         if not (self / IDENTITY).is_file():
             return {}
         with suppress(DataError, LookupError, TypeError):
@@ -73,11 +76,11 @@ class RunFolder:
         raise self._damaged(RESULTS)
 
     def setups(self) -> list[dict[str, Any]]:
-        """Each precision, device and number of processes in which a part of its work was done."""
+        """Return each combination of precision, device and process count that this run has used."""
         return self.identity().get("setups", []) if (self / IDENTITY).is_file() and self.holds_work() else []
 
     def check(self, run: Identity) -> bool:
-        """Whether the folder holds work of this very run. Any other run's work is an error."""
+        """Return whether the folder belongs to this run. Raise an error if it holds saved work of a different one."""
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.path} is a file. Give a folder as --output-dir.")
         if not (self / IDENTITY).is_file():
@@ -88,7 +91,7 @@ class RunFolder:
         read, stored = self.identity()["inputs"], self.settings()
         if not stored:
             return False
-        if not (self / RESULTS).is_file():  # a repaired test image must not cost the training
+        if not (self / RESULTS).is_file():  # repairing a test image must not invalidate the training
             read = {name: digest for name, digest in read.items() if not name.startswith(TEST_IMAGES)}
         differences = run.differences(stored, read)
         if differences and self.holds_work():
@@ -100,7 +103,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self, wait: bool = False) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a dead run never blocks."""
+        """Lock the folder. The OS releases the lock when its process dies, so a crashed run never blocks another."""
         lock = FileLock(self / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -126,13 +129,14 @@ class RunFolder:
     def recording(self, cfg: CfgNode, identity: dict[str, Any], continues: bool) -> Iterator[None]:
         """Mark the locked folder as this run's, and copy the log into it."""
         if earlier := self.identity():
-            if not continues:  # a run that failed before it had anything to keep
+            if not continues:  # the earlier run failed before it saved any work
                 shutil.rmtree(self / BOARD, ignore_errors=True)
                 (self / SHOTS).unlink(missing_ok=True)
             if differing_inputs(earlier["inputs"], identity["inputs"]):
                 (self / EVALUATION_STATE).unlink(missing_ok=True)
         for leftover in (*self.path.glob(".*.partial"), *self.path.glob("*/.*.partial")):
-            if leftover.parent == self.path or leftover.name.startswith((".model", ".checkpoint")):  # not another run's
+            # A subfolder may belong to another run, so remove only partial checkpoints there.
+            if leftover.parent == self.path or leftover.name.startswith((".model", ".checkpoint")):
                 leftover.unlink()
         write_json(self / IDENTITY, {"format": FORMAT, **identity})
         write_text(self / CONFIG, dump(cfg))

@@ -1,4 +1,4 @@
-"""Putting a run's config together from defaults, recipe, saved model, files and overrides."""
+"""Assembles a run's config from defaults, recipe, saved model, files and overrides."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,10 +33,15 @@ def setup_cfg(
     dataset_config_file: str | Path | None = None,
     recipe: str = DEFAULT_RECIPE,
 ) -> CfgNode:
-    """A frozen, checked config. `overrides` maps dotted keys to values.
+    """Return a validated, frozen config. `overrides` maps dotted keys to values.
 
-    Later wins: defaults; the shipped dataset config and the trainer's `recipe`, each unless its file is given; the
-    given files; what the model in the MODEL_DIR of `overrides` brings along; `overrides`.
+    Later sources override earlier ones:
+
+    1. the defaults;
+    2. the shipped dataset config and the trainer's `recipe`, unless a file is given in their place;
+    3. the given files;
+    4. the settings saved with the model, if `overrides` sets MODEL_DIR;
+    5. `overrides`.
     """
     of_dataset, of_trainer = (read_settings(file) if file else {} for file in (dataset_config_file, config_file))
     saved = _saved_settings(overrides)
@@ -66,7 +71,7 @@ def setup_cfg(
 
 
 def model_for(cfg: CfgNode, dataset: DatasetBase) -> Model:
-    """The model that a config describes, for a dataset's classes, with the checkpoint that the config names."""
+    """Build the configured model for a dataset's classes, with the checkpoint that the config names, if any."""
     settings, method = flatten(cfg), TRAINER_REGISTRY.get(cfg.TRAINER.NAME)
     classes = classes_of(dataset, cfg, method.uses_descriptions, method.templates)
     if not (source := cfg.MODEL_DIR if cfg.EVAL_ONLY else cfg.MODEL.INIT_WEIGHTS):
@@ -78,7 +83,7 @@ def model_for(cfg: CfgNode, dataset: DatasetBase) -> Model:
 
 
 def default_cfg(method: type[Method], dataset: type[DatasetBase]) -> CfgNode:
-    """Every key that a run of these has, before any recipe."""
+    """Return the default config for this method and dataset, before any recipe is applied."""
     cfg = method_defaults(method)
     if hasattr(dataset, "Config"):
         cfg.DATASET[dataset.__name__.upper()] = to_section(dataset.Config)
@@ -86,9 +91,10 @@ def default_cfg(method: type[Method], dataset: type[DatasetBase]) -> CfgNode:
 
 
 def recipe_file(method: type[Method], recipe: str, dataset: type[DatasetBase], shots: int | str = -1) -> Path:
-    """configs/trainers/<Trainer>/<recipe>.yaml, or the paper's exception: <recipe>.<dataset or "4shots">.yaml.
+    """Return the path of a recipe, configs/trainers/<Trainer>/<recipe>.yaml.
 
-    A method without recipes of its own has those of its parent class, and in the end default.yaml.
+    <recipe>.<dataset>.yaml and then <recipe>.<K>shots.yaml take precedence if they exist. A method without its own
+    recipes inherits those of its parent class, and default.yaml is the last resort.
     """
     folder = next((RECIPES / cls.__name__ for cls in method.__mro__ if (RECIPES / cls.__name__).is_dir()), None)
     if folder is None:
@@ -110,7 +116,7 @@ def _saved_settings(overrides: Mapping[str, Any]) -> Settings:
 def _inherited(saved: Settings, method: type[Method], dataset: type[DatasetBase]) -> Settings:
     """Return the settings that a saved model needs in order to give the same predictions."""
     if saved.get("TRAINER.NAME") != method.__name__:
-        return {}  # loading it will say whose model this is
+        return {}  # loading the model will report the mismatch of trainers
     prefixes: tuple[str, ...] = ("TRAINER.", "MODEL.BACKBONE.", "INPUT.")
     if saved["DATASET.NAME"] == dataset.__name__:
         prefixes += ("DATASET.DESCRIPTIONS", "DATASET.PROMPT")
@@ -118,14 +124,14 @@ def _inherited(saved: Settings, method: type[Method], dataset: type[DatasetBase]
 
 
 def _without_other_trainers(settings: Settings, method: type[Method]) -> Settings:
-    """One file may serve several trainers, as CoOp's zero-shot script uses CoOp's recipe."""
+    """Drop the keys of other trainers. A file may serve several: CoOp's zero-shot script uses CoOp's recipe."""
     others = {TRAINER_REGISTRY.get(name).section for name in TRAINER_REGISTRY.names()} - {method.section}
     prefixes = tuple(f"TRAINER.{section}." for section in others)
     return {key: value for key, value in settings.items() if not key.startswith(prefixes)}
 
 
 def _keeps_own_crop(given: Settings, saved: Settings) -> bool:
-    """Whether the model, or the run that is continued, was made without INPUT.RESIZE, which the dataset now sets."""
+    """Return whether the loaded model or the resumed run predates the INPUT.RESIZE in the dataset's config."""
 
     def begun_without() -> bool:
         with suppress(RunError):  # the run will report a damaged folder

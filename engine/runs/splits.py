@@ -22,7 +22,7 @@ class Splits:
     train: Sequence[Datum]
     val: Sequence[Datum]
     test: Sequence[Datum]
-    skipped: dict[str, dict[str, str]]  # by what they were for, the paths of unreadable images and their faults
+    skipped: dict[str, dict[str, str]]  # for each split, maps the path of an unreadable image to its error
 
 
 def choose_splits(dataset: DatasetBase, model: Model) -> Splits:
@@ -41,12 +41,12 @@ def choose_splits(dataset: DatasetBase, model: Model) -> Splits:
 
 
 def training_digests(model: Model) -> set[str] | None:
-    """Digests of the users' images that trained the model, or None if they are not known."""
+    """Return the digests of the user's images that the model was trained on, or None if they are unknown."""
     if model.trained_on is not None:
         return set(model.trained_on)
     if not model.saved or model.saved.settings.get("DATASET.NAME") != ImageFolder.__name__:
         return set()
-    with suppress(DataError):  # a checkpoint of format 1 has only its run's list of paths
+    with suppress(DataError):  # format 1 checkpoints store no digests, so use the run's list of training images
         if all(digests := file_digests(read_text(Path(model.source).parent.parent / SHOTS).splitlines())):
             return set(digests)
     return None

@@ -31,7 +31,7 @@ from coopkit.utils.logs import clock, log
 from coopkit.utils.signals import uninterrupted
 from coopkit.utils.text import printable
 
-# The hyperparameters that TensorBoard gets, beside the method's own keys
+# The hyperparameters that are logged to TensorBoard, in addition to the method's own keys.
 COMPARED = (
     "TRAINER.NAME",
     "MODEL.BACKBONE.NAME",
@@ -44,7 +44,10 @@ COMPARED_TRAINING = ("OPTIM.NAME", "OPTIM.LR", "OPTIM.MAX_EPOCH", "OPTIM.WEIGHT_
 
 
 class Trainer:
-    """A model, its data and a folder. Building one checks them and writes nothing there. `run` does the rest."""
+    """Trains and evaluates a model, and writes the output to a folder.
+
+    The constructor only checks the model, the data and the folder. Nothing is written there until `run` is called.
+    """
 
     def __init__(self, cfg: CfgNode, dataset: DatasetBase | None = None) -> None:
         self.started = time.monotonic()
@@ -72,9 +75,10 @@ class Trainer:
         return (self.folder / files.RESULTS if self.test_items else self.recorder.checkpoints / POINTER).is_file()
 
     def run(self, wait: bool = False) -> dict[str, Any] | None:
-        """Train, test, or both; continue a stopped run, and repeat nothing. Returns the content of results.json.
+        """Train, test, or both, and return the content of results.json.
 
-        While another process writes to the folder, it fails, or with `wait` goes on when that one has ended.
+        An interrupted run is resumed, and finished work is not repeated. If another process is writing to the folder,
+        this raises an error, or with `wait` blocks until that process has finished.
         """
         with ExitStack() as held:
             if from_leader(lambda: self._claim(held, wait)):
@@ -94,12 +98,12 @@ class Trainer:
         return model
 
     def _claim(self, held: ExitStack, wait: bool) -> bool:
-        """Whether there is work left. If so, the folder is this run's for as long as `held` is open."""
+        """Return whether there is work left. If so, the folder stays locked for this run until `held` is closed."""
         if not self.finished:
             held.enter_context(self.folder.lock(wait))
-        continues = self.folder.check(self.identity)  # again, now that nobody else can write
+        continues = self.folder.check(self.identity)  # check again, now that no other process can write
         if self.finished:
-            self.folder.results()  # which must be whole
+            self.folder.results()  # raises an error if the file is damaged
             self.folder.drop_resume_points()
             return False
         earlier = self.folder.setups() or (RunFolder(self.cfg.RESUME).setups() if self.cfg.RESUME else [])
@@ -115,7 +119,7 @@ class Trainer:
 
     @property
     def _setup(self) -> dict[str, Any]:
-        """Return what affects the rounding of a result, apart from the settings."""
+        """The factors besides the settings that affect floating-point rounding."""
         device = device_name(self.backbone.device)
         return {"precision": self.model.precision, "device": device, "processes": process_count()}
 

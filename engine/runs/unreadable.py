@@ -1,4 +1,4 @@
-"""DATASET.SKIP_UNREADABLE: damaged images are found before the run, so that its batches never depend on when."""
+"""DATASET.SKIP_UNREADABLE: finds damaged images before the run starts, so that its batches are fixed in advance."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from coopkit.utils.digests import file_digests
 from coopkit.utils.errors import DataError
 from coopkit.utils.scan import image_faults
 
-OPENED_MEGABYTES = 64  # for the digests of the files that have opened, which a refit need not decode again
+OPENED_MEGABYTES = 64  # size of the cache of files known to be readable, so that a refit need not decode them again
 
 
 def readable(items: Sequence[Datum]) -> tuple[list[Datum], dict[str, str]]:
-    """The items that open, and by path what is wrong with each of the others."""
+    """Return the readable items, and a dict that maps the path of each other item to its error."""
     pairs = list(zip(items, divided(_problems, [item.impath for item in items]), strict=True))
     kept = [item for item, problem in pairs if not problem]
     if items and not kept:

@@ -1,1 +1,1 @@
-"""How far a fitted model can be trusted: bursts of similar images, calibration, and images of none of its classes."""
+"""Tools for judging a fitted model: near-duplicate detection, calibration, and detection of unknown images."""

@@ -1,4 +1,7 @@
-"""Which images are copies, frames of one burst or shots of one scene, and so must never be tested on each other."""
+"""Groups near-duplicate images into bursts: copies, consecutive frames, or shots of one scene.
+
+A burst must never be split between training and test data.
+"""
 
 from collections.abc import Sequence
 
@@ -8,22 +11,25 @@ from torch import Tensor
 
 from coopkit.engine.trust.neighbours import nearest
 
-NEIGHBOURS, LINKS = 32, 8  # the farthest of the former shows how dense the data is; links go to the latter
-# Distances as shares of an image's scale, which is the spread of its class, or less where images lie densely:
-# A link is shorter than the first share, or than the second where BURSTY of the images have a neighbour that close.
+# The distance to the NEIGHBOURS-th neighbour measures local density. Only the nearest LINKS neighbours can be linked.
+NEIGHBOURS, LINKS = 32, 8
+# Link thresholds (strict, lenient), as fractions of an image's scale. The scale is the spread of its class, or less
+# where the data is dense. The lenient threshold applies if at least BURSTY of the images, in the class or overall, have
+# a neighbour within the strict one.
 ALIKE, TEXTURES_ALIKE = (0.17, 0.35), (0.22, 0.4)
-BURSTY, WIDEST = 0.4, 1.4  # on average, the frames of a burst are at most WIDEST times as far apart as a link is long
-OF_OTHER_CLASSES = 0.8  # no link is longer than this share of the distance to another class
-COPY = 0.01  # of the spread: one picture, whatever its labels
-SPREAD_SAMPLE = 64  # images a class
+BURSTY, WIDEST = 0.4, 1.4  # bursts merge only if their mean distance is below WIDEST times the link threshold
+OF_OTHER_CLASSES = 0.8  # a link must be shorter than this fraction of the distance to the nearest other class
+COPY = 0.01  # images closer than this fraction of the class spread are copies, even if their labels differ
+SPREAD_SAMPLE = 64  # images per class used to estimate its spread
 
 
 def find_bursts(features: Tensor, labels: Tensor, textures: bool = False) -> Tensor:
-    """For each image, the first image of its burst, from unit features [N, D].
+    """Return the index of the first image in each image's burst, given normalised features [N, D].
 
     All thresholds are relative, so photos from a fixed camera, which are all alike, do not count as one burst.
-    `textures` says that the features are the spread of a middle layer's tokens. That hardly changes when a picture is
-    shifted, and so tells bursts from other photos much better than a final feature does.
+
+    Set `textures` if the features are the standard deviation of a middle layer's tokens. These hardly change when an
+    image is shifted, so they separate bursts from other photos much better than final features do.
     """
     distances, others = nearest(features, NEIGHBOURS)
     spread = _spreads(features, labels)[labels]
@@ -42,13 +48,14 @@ def find_bursts(features: Tensor, labels: Tensor, textures: bool = False) -> Ten
     links = zip(rows.tolist(), others.tolist(), (labels[rows] != labels[others]).tolist(), strict=True)
 
     bursts, widest = _Sets(len(labels)), (WIDEST * limit).clamp(min=1e-5).tolist()
-    sums: dict[int, tuple[Tensor, int]] = {}  # the features of each burst of several images, and their number
+    sums: dict[int, tuple[Tensor, int]] = {}  # the feature sum and size of each burst with more than one image
     for image, other, relabelled in links:
         if (a := bursts.first(image)) != (b := bursts.first(other)):
             (sum_a, size_a), (sum_b, size_b) = (
                 sums.get(n) or (F.normalize(features[n].float(), dim=0), 1) for n in (a, b)
             )
-            apart = 1 - float(sum_a @ sum_b) / (size_a * size_b)  # on average, or a chain would join a whole class
+            # Average linkage, because single linkage could chain a whole class into one burst.
+            apart = 1 - float(sum_a @ sum_b) / (size_a * size_b)
             if relabelled or apart < widest[image]:
                 sums.pop(max(a, b), None)
                 sums[bursts.join(a, b)] = (sum_a + sum_b, size_a + size_b)
@@ -56,7 +63,7 @@ def find_bursts(features: Tensor, labels: Tensor, textures: bool = False) -> Ten
 
 
 class _Sets:
-    """Disjoint sets of images, each named by its first."""
+    """Union-find over image indices. Each set is represented by its smallest index."""
 
     def __init__(self, count: int) -> None:
         self.parents = list(range(count))
@@ -76,7 +83,10 @@ class _Sets:
 
 
 def _spreads(features: Tensor, labels: Tensor) -> Tensor:
-    """For each class, a large distance within it. A class that is all one burst takes that of the others."""
+    """Return each class's spread: the 80th percentile of the cosine distances within it.
+
+    It is at least half the median spread of the classes, because a class that is a single burst has almost none.
+    """
     spreads = torch.zeros(int(labels.max()) + 1)
     for rows in members(labels):
         if len(rows) > 1:
@@ -87,14 +97,14 @@ def _spreads(features: Tensor, labels: Tensor) -> Tensor:
 
 
 def members(numbers: Tensor) -> Sequence[Tensor]:
-    """The positions of each value that occurs, in the order of the values."""
+    """Return the indices of each distinct value in `numbers`, in increasing order of value."""
     return numbers.argsort(stable=True).split(numbers.unique(return_counts=True)[1].tolist())
 
 
 def folds_of(bursts: Tensor, groups: Sequence[int]) -> Tensor:
-    """The groups that the user gave, where 0 stands for none, and the bursts among the other images.
+    """Return each image's fold, by merging the user's groups (0 means no group) with the bursts.
 
-    A burst never joins two groups, because a few chance likenesses would chain all of them into one fold.
+    A burst never merges two groups, because a few chance similarities would chain all groups into one fold.
     """
     folds, first = _Sets(len(bursts)), dict[int, int]()
     for image, group in enumerate(groups):
@@ -109,5 +119,5 @@ def folds_of(bursts: Tensor, groups: Sequence[int]) -> Tensor:
 
 
 def testable(labels: Tensor, folds: Tensor) -> Tensor:
-    """For each image, whether its class has an image in another fold."""
+    """Return for each image whether its class also has an image in another fold."""
     return torch.stack([labels, folds]).unique(dim=1)[0].bincount()[labels] > 1

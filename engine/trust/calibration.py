@@ -1,4 +1,4 @@
-"""Confidences that are probabilities, and the flag for images of none of the classes. See docs/users/trust.md."""
+"""Calibrates confidences, and flags unknown images, which belong to none of the classes. See docs/users/trust.md."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,21 +12,26 @@ from coopkit.engine.steps import Decision, Scores, Step
 from coopkit.engine.trust.bursts import members
 from coopkit.engine.trust.other_things import RejectOtherThings
 
-REFERENCES = 4096  # training images whose features a model keeps
-FITTED_ON = 8192  # held-out images, at most
-# An image is unknown beyond a radius around every reference: a quantile of the distances between training images,
-# with a margin that is wider where they are few, and no less than a multiple of the median within the class.
+REFERENCES = 4096  # the maximum number of references, the training images whose features a model stores
+FITTED_ON = 8192  # the maximum number of held-out images used for calibration
+# An image is unknown if it lies outside the radius of every reference. The radius is the QUANTILE of the training
+# images' nearest-neighbour distances, plus a margin that is wider when there are few images. It is at least OF_CLASS
+# times the median nearest-neighbour distance within the reference's class.
 QUANTILE, MARGIN, FEW_IMAGES, OF_CLASS = 0.95, 1.3, 3.0, 1.3
 SMALLEST_RADIUS, LARGEST_RADIUS, WIDEST_MARGIN = 1e-4, 0.6, 0.06  # unrelated photos are not much farther apart
-USUAL, LEAST_STRANGENESS = 0.5, 0.2  # in radii
+USUAL, LEAST_STRANGENESS = 0.5, 0.2  # the strangeness of a typical image, and the lower bound when scaling logits
 STEEPNESS, LEAST_KNOWN = 40, 0.01
-TAIL, TAIL_TEMPERATURE = 0.03, 4.0  # a few images cannot show that errors are rarer than a softer softmax makes them
-PRIOR_DEVIATION = 0.5  # of the logarithm of the factor on the logits
+# A small sample cannot show that errors are very rare, so a softer softmax is mixed in with the weight TAIL.
+TAIL, TAIL_TEMPERATURE = 0.03, 4.0
+PRIOR_DEVIATION = 0.5  # the standard deviation of the Gaussian prior on the log of the logit scale
 
 
 @dataclass(frozen=True)
 class OutOfFold:
-    """N labelled images, of which those that are `tested` have logits from a model that never saw their fold."""
+    """Out-of-fold predictions for N labelled images.
+
+    Where `tested` is true, the logits come from a model that was fitted without the image's fold.
+    """
 
     features: Tensor  # [N, D], of unit length
     labels: Tensor  # [N]
@@ -37,29 +42,32 @@ class OutOfFold:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Tensors and numbers alone, so that a model file can hold `vars` of it."""
+    """A fitted calibration. It holds only tensors and numbers, so that its `vars` can be stored in a model file."""
 
     references: Tensor  # [R, D]
     radii: Tensor  # [R]
-    labels: Tensor  # [R]: each reference's class, by its number in the model
-    factor: float  # on the logits of a usual image
+    labels: Tensor  # [R]: each reference's class index in the model
+    factor: float  # the inverse temperature for an image of typical strangeness
     confidences: Tensor  # of the held-out images that are not unknown, highest first
-    right: Tensor  # whether each of those was predicted rightly
-    tested: int  # held-out images, unknown ones included
+    right: Tensor  # whether each of those images was classified correctly
+    tested: int  # the number of held-out images, including unknown ones
 
     def strangeness(self, features: Tensor) -> Tensor:
-        """The distance to the nearest reference, in its radii. Above 1, the image is unknown."""
+        """Return the smallest distance to a reference, in units of its radius. Above 1, the image is unknown."""
         return ((1 - F.normalize(features, dim=-1) @ self.references.float().T) / self.radii).amin(1)
 
     def __call__(self, logits: Tensor, strangeness: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities of the classes [N, C], which flatten for strange images, and the confidence [N]."""
+        """Return the probabilities [N, C], which get flatter as strangeness grows, and the confidences [N]."""
         logits = logits * (self.factor * USUAL / strangeness.clamp(LEAST_STRANGENESS, 2))[:, None]
         among = (1 - TAIL) * logits.softmax(-1) + TAIL * (logits / TAIL_TEMPERATURE).softmax(-1)
         known = (1 / (1 + strangeness.clamp(0, 2) ** STEEPNESS)).clamp(min=LEAST_KNOWN)
         return known[:, None] * among + (1 - known[:, None]) / logits.shape[1], known * among.amax(1)
 
     def for_classes(self, rows: Sequence[int]) -> "Calibration | None":
-        """`rows` holds each new class's earlier number, or -1. What was measured holds for the same classes only."""
+        """Adapt the calibration to a new list of classes. `rows` holds each one's old index, or -1 if it is new.
+
+        The held-out statistics are kept only if the set of classes is unchanged. Return None if no reference is left.
+        """
         match = self.labels[:, None] == torch.tensor(rows)
         if not (kept := match.any(1)).any():
             return None
@@ -69,10 +77,10 @@ class Calibration:
         return other if same else replace(other, confidences=self.confidences[:0], right=self.right[:0], tested=0)
 
     def threshold(self, precision: float) -> tuple[float, float | None]:
-        """The least confidence at which so many of the labels are right, and the share of images that reach it.
+        """Return the lowest confidence threshold that reaches `precision`, and the fraction of images that pass it.
 
-        Both the held-out images' record and their confidences must bear the precision out. Without such images the
-        threshold is the precision itself, and the share is not known.
+        Both the accuracy and the mean confidence of the held-out images that pass must reach the precision. Without
+        held-out images, the threshold is the precision itself and the fraction is None.
         """
         if not self.tested:
             return precision, None
@@ -85,21 +93,25 @@ class Calibration:
 
 
 def calibrate(images: OutOfFold, trained: Tensor) -> tuple[Calibration, Tensor]:
-    """And each image's strangeness beside the references of other folds. `trained` [N] marks those that may be one."""
+    """Fit a calibration, and return it with each image's strangeness relative to the references of other folds.
+
+    `trained` [N] marks the images that may be used as references.
+    """
     everything = torch.arange(len(images.labels))
     rows = _spread_over_classes(everything[trained], images.labels)
     references, labels = images.features[rows].half(), images.labels[rows]
     columns = references.float().T
 
     def distances(part: Tensor) -> Tensor:
-        """To every reference outside the image's own fold."""
+        """Return the cosine distances to all references. Those in the image's own fold are infinite."""
         between = 1 - F.normalize(images.features[part].float(), dim=-1) @ columns
         return between.masked_fill_(images.folds[part, None] == images.folds[rows], torch.inf)
 
     tested = _evenly(everything[images.tested], FITTED_ON)
     between = distances(rows)
     radius = _radius(between.amin(1))
-    if len(tested) and not images.tested[rows].any():  # training may have drawn its images closer than new ones will be
+    # Training may have pulled the training images closer together than new images will be.
+    if len(tested) and not images.tested[rows].any():
         radius = max(radius, _radius(distances(tested).amin(1)))
     within = between.masked_fill_(labels[:, None] != labels, torch.inf).amin(1)
     radii = torch.full([len(rows)], radius)
@@ -120,7 +132,7 @@ def calibrate(images: OutOfFold, trained: Tensor) -> tuple[Calibration, Tensor]:
 
 
 def _best_factor(plain: Calibration, logits: Tensor, strangeness: Tensor, right: Tensor) -> float:
-    """The most probable one, given whether each held-out prediction was right."""
+    """Return the MAP estimate of the logit scale, given which held-out predictions were correct."""
 
     def loss(logarithm: float) -> float:
         confidence = replace(plain, factor=torch.e**logarithm)(logits, strangeness)[1].clamp(1e-3, 1 - 1e-3)
@@ -143,7 +155,7 @@ def _evenly(rows: Tensor, most: int) -> Tensor:
 
 
 def _spread_over_classes(rows: Tensor, labels: Tensor) -> Tensor:
-    """About REFERENCES of the rows, and at least one of each class. Small classes keep all of theirs."""
+    """Select about REFERENCES rows, balanced over classes, with at least one of each and all of a small class."""
     classes = [rows[own] for own in members(labels[rows])]
     left, kept = REFERENCES, []
     for done, own in enumerate(sorted(classes, key=len)):
@@ -153,9 +165,9 @@ def _spread_over_classes(rows: Tensor, labels: Tensor) -> Tensor:
 
 
 class Calibrate(Step):
-    """Never changes a label.
+    """Calibrates the probabilities and flags unknown images. It never changes a label.
 
-    An image that goes to a class without training images is judged by its strangeness only if `by_text` rejects it.
+    If the predicted class has no training images, the image's strangeness is used only if `by_text` also rejects it.
     """
 
     needs_features = True
@@ -166,7 +178,7 @@ class Calibrate(Step):
         self.has_images = torch.zeros(classes, dtype=torch.bool).index_fill(0, calibration.labels, True)
 
     def judge(self, features: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The probabilities [N, C], the confidence [N], and whether each image is unknown [N]."""
+        """Return the probabilities [N, C], the confidences [N], and whether each image is unknown [N]."""
         judged = self.has_images[logits.argmax(1)]
         if self.by_text:
             judged = judged | (self.by_text.margin(features) < 0)

@@ -12,25 +12,27 @@ LEAF, TREES = 2048, 4
 
 
 class Neighbours(NamedTuple):
-    """For each image, the nearest first. A distance is 1 minus the cosine, or infinite where there is no neighbour."""
+    """Each image's neighbours, nearest first. Distances are cosine distances, and infinite for missing neighbours."""
 
     distances: Tensor  # [N, k]
     indices: Tensor  # [N, k]
 
 
 def nearest(features: Tensor, k: int, apart: Tensor | None = None) -> Neighbours:
-    """Among unit `features` [N, D]. Images with the same number in `apart` [N] are no neighbours of each other.
+    """Find the `k` nearest neighbours of each row of the normalised `features` [N, D].
 
-    Beyond a few thousand images, only those that share a leaf of a random projection tree are compared.
+    Images with the same value in `apart` [N] are not neighbours of each other. Above EXACT_UP_TO images the search is
+    approximate: it compares only images that share a leaf of a random projection tree.
     """
     count = len(features)
     apart = torch.arange(count) if apart is None else apart
     distances, indices = torch.full((count, k), torch.inf), torch.arange(count)[:, None].repeat(1, k)
     for rows in _leaves(features):
-        part = F.normalize(features[rows].float(), dim=-1)  # half precision leaves the lengths a little off
+        part = F.normalize(features[rows].float(), dim=-1)  # fp16 features are not exactly normalised
         between = (1 - part @ part.T).clamp_(min=0).masked_fill_(apart[rows, None] == apart[rows], torch.inf)
         new, position = between.topk(min(k, len(rows)), largest=False)
-        new.masked_fill_((rows[position, None] == indices[rows, None]).any(-1), torch.inf)  # known from another tree
+        # Skip the neighbours that an earlier tree has found.
+        new.masked_fill_((rows[position, None] == indices[rows, None]).any(-1), torch.inf)
         distances[rows], best = torch.cat([distances[rows], new], 1).topk(k, largest=False)
         indices[rows] = torch.cat([indices[rows], rows[position]], 1).gather(1, best)
     return Neighbours(distances, indices)

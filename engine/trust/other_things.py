@@ -1,4 +1,4 @@
-"""The flag for images of none of the classes, where only their names are known. See docs/users/predict.md."""
+"""Flags images that belong to none of the classes, using only the class names. See docs/users/predict.md."""
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,9 @@ from coopkit.engine.classes import PHOTO, Classes, fill
 from coopkit.engine.device import own_precision
 from coopkit.engine.steps import Decision, Scores, Step
 
-SCALE, LEAST_LEAD = 100.0, -3.0  # on the cosines; and the log-odds of the classes below which an image is unknown
-# Model-written. Each is broad, so that a class's own name fits its images at least as well.
+# The scale of the cosines, and the log-odds of the classes against THINGS below which an image is unknown.
+SCALE, LEAST_LEAD = 100.0, -3.0
+# Model-written. The terms are broad, so that a class's own name matches its images at least as well as any of them.
 THINGS = """
 person, man, woman, child, face, crowd, hand, animal, dog, cat, horse, cow, bird, fish, insect, reptile, wild animal,
 sea creature, plant, tree, flower, leaf, grass, mushroom, fruit, vegetable, meal, dessert, drink, bottle, car, truck,
@@ -28,12 +29,12 @@ def encode_things(backbone: Backbone) -> Tensor:
 
 
 class RejectOtherThings(Step):
-    """An image is unknown if everyday things describe it much better than the classes do. Others are left alone."""
+    """Flags an image as unknown if everyday things match it much better than the classes, and changes no others."""
 
     needs_features = True
 
     def __init__(self, own: Tensor, others: Tensor) -> None:
-        """From the text features of the classes, and those of `encode_things`."""
+        """`own` holds the text features of the classes, and `others` is the result of `encode_things`."""
         self.own, self.others = own.float().cpu(), others
 
     @classmethod
@@ -42,12 +43,12 @@ class RejectOtherThings(Step):
         return cls(backbone.encode_text(own), encode_things(backbone))
 
     def margin(self, features: Tensor) -> Tensor:
-        """[N], negative for an unknown image. Features of further backbones may follow those of the texts' own."""
+        """Return a margin [N] that is negative for unknown images. Feature columns of other backbones are ignored."""
         features = SCALE * F.normalize(features[:, : self.own.shape[1]], dim=-1)
         return (features @ self.own.T).logsumexp(1) - (features @ self.others.T).logsumexp(1) - LEAST_LEAD
 
     def judge(self, features: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The probabilities [N, C], the confidence [N], and whether each image is unknown [N]."""
+        """Return the probabilities [N, C], the confidences [N], and whether each image is unknown [N]."""
         margin, probabilities = self.margin(features), logits.softmax(-1)
         known = torch.where(margin < 0, margin.clamp(max=0).exp() / 2, 1.0)
         return probabilities, known * probabilities.amax(1), margin < 0

@@ -1,4 +1,4 @@
-"""What a pile of unlabelled images can tell: which to label, and better labels for all. See docs/users/predict.md."""
+"""Active learning and self-training on a set of unlabelled images (a "pile"). See docs/users/predict.md."""
 
 import math
 from dataclasses import replace
@@ -11,17 +11,22 @@ from torch import Tensor
 from coopkit.engine.steps import Decision, Scores, Step
 from coopkit.utils.logs import log
 
-CANDIDATES, PICKS = 2048, 256  # compared with each other at once, and picked from those
-FEWEST, USUAL_PILE = 30, 200  # images; the penalty grows with a pile that is larger than usual
+CANDIDATES, PICKS = 2048, 256  # per round: the images that are compared pairwise, and the most that are picked
+FEWEST, USUAL_PILE = 30, 200  # the fewest images to adapt to, and the size above which the ridge penalty grows
 ROUNDS, PENALTY, WEIGHT = 6, 1.0, 5.0
-OF_SHARE = 0.25  # how far a class's share of the pile counts as real, rather than as the model's bias
+OF_SHARE = 0.25  # how far a class's predicted frequency is trusted as real, rather than treated as model bias
 
 
 def worth_labelling(features: Tensor, probabilities: Tensor, unknown: Tensor, count: int) -> list[int]:
-    """Rows, best first. Each is doubtful, and resembles other doubtful images that no earlier pick resembles."""
+    """Return the indices of the `count` images that are most useful to label, best first.
+
+    Each pick is uncertain, and similar to other uncertain images that earlier picks do not cover.
+    """
     first, second = probabilities.topk(2).values.T
     doubt = (1 - first + second).clamp(min=1e-4)
-    if not unknown.all():  # a new class is picked because its images resemble each other, and a stray is not
+    # Give unknown images average uncertainty. A cluster of them (a new class) is then picked, but a lone outlier is
+    # not.
+    if not unknown.all():
         doubt[unknown] = doubt[~unknown].mean()
     mean, generator = features.mean(0, dtype=torch.float32), torch.Generator().manual_seed(0)
     picks: list[int] = []
@@ -34,7 +39,7 @@ def worth_labelling(features: Tensor, probabilities: Tensor, unknown: Tensor, co
 
 
 def _covering(features: Tensor, weights: Tensor, count: int) -> list[int]:
-    """Greedy facility location, in which both the pick and what it covers are weighted."""
+    """Greedy facility location, in which both the candidates and the images that they cover are weighted."""
     gains = (features @ features.T).clamp_(min=0)
     picks: list[int] = []
     for _ in range(count):
@@ -46,7 +51,10 @@ def _covering(features: Tensor, weights: Tensor, count: int) -> list[int]:
 
 
 class AdaptToPile(Step):
-    """Unknown images take no part, and keep their results. The mean confidence of the others stays as it was."""
+    """Refines the predictions by self-training on all images, and preserves their mean confidence.
+
+    Unknown images are excluded, and keep their results.
+    """
 
     whole_set = needs_features = True
 
@@ -68,7 +76,7 @@ class AdaptToPile(Step):
 
 
 def self_trained(features: Tensor, probabilities: Tensor) -> Tensor:
-    """Logits [N, C]: an image's own, plus what a ridge regression on the other images' soft labels says of it.
+    """Return new logits [N, C]: each image's own, plus a leave-one-out ridge prediction from the others' soft labels.
 
     Time and memory are linear in N.
     """
@@ -76,23 +84,22 @@ def self_trained(features: Tensor, probabilities: Tensor) -> Tensor:
     x -= x.mean(0)
     x /= (x.norm() / count**0.5).clamp(min=1e-3)
     values, vectors = torch.linalg.eigh(x.T @ x)
-    x = x @ (
-        vectors * (values.clamp(min=0) + PENALTY * max(1, count / USUAL_PILE)).rsqrt()
-    )  # x @ x.T is the hat matrix
+    # After this whitening, x @ x.T is the hat matrix.
+    x = x @ (vectors * (values.clamp(min=0) + PENALTY * max(1, count / USUAL_PILE)).rsqrt())
     leverage = (x.square().sum(1, keepdim=True) + 1 / count).clamp(max=0.999)
     own = probabilities.clamp(min=1e-12).log()
     logits = own = own / own.std(1).mean().clamp(min=1e-6) * (classes + 1) / (classes - 1)
     for _ in range(ROUNDS):
         spread, share = torch.std_mean(soft := logits.softmax(1), dim=0)
         others = (x @ (x.T @ (soft - share)) - leverage * (soft - share)) / (1 - leverage)
-        # A class that the model seldom picks would otherwise lose its last images to the others.
+        # Without this rescaling, a rarely predicted class would lose its remaining images to other classes.
         others /= (spread / spread.mean().clamp(min=1e-9) + 0.1).sqrt()
         logits = own + WEIGHT * (others + OF_SHARE * share)
     return logits
 
 
 def _as_confident(logits: Tensor, confidence: float) -> Tensor:
-    """Probabilities at the temperature that gives this mean confidence."""
+    """Return the probabilities at the temperature that gives this mean confidence, found by bisection."""
     low, high = -5.0, 5.0
     for _ in range(20):
         probabilities = (logits * math.exp(middle := (low + high) / 2)).softmax(1)
