@@ -12,8 +12,8 @@ from coopkit.utils.files import read_json
 OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
 OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
 
-# open_clip has many options. One is accepted if we read it, if it has the value given here, or if it is switched off.
-# Those "without effect" matter only in training, or only once an option that we refuse is on.
+# open_clip has many options. We accept an option if we read it, if it has a value listed here, or if it is turned off.
+# The options in _WITHOUT_EFFECT matter only in training, or only together with an option that we reject.
 _TOWER = {"norm_kwargs": (None, {}, {"eps": 1e-5}), "block_type": (None, "default", "custom")}
 _VISION = _TOWER | {"pool_type": ("tok",), "pos_embed_type": ("learnable",)}
 _TEXT = _TOWER | {"pool_type": ("argmax", "eos"), "proj_type": ("linear",), "text_arch": ("clip",)}
@@ -30,7 +30,7 @@ class Tower:
     width: int
     layers: tuple[int, ...]  # one number for a transformer; for a ResNet, the blocks of each stage
     heads: int
-    hidden: int  # the width inside a transformer's MLP
+    hidden: int  # the hidden width of a transformer's MLP
 
     def __post_init__(self) -> None:
         attended = self.width if len(self.layers) == 1 else 32 * self.width
@@ -47,7 +47,7 @@ class Preprocessing:
     mean: tuple[float, ...] = OPENAI_MEAN
     std: tuple[float, ...] = OPENAI_STD
     interpolation: str = "bicubic"
-    resize: str = "crop"  # the central square; or "squash", the whole image
+    resize: str = "crop"  # "crop" takes the central square, and "squash" resizes the whole image
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
@@ -62,14 +62,14 @@ class Architecture:
     patch_size: int
     context_length: int
     vocabulary: int
-    end_token: int  # where the text feature is read
+    end_token: int  # the token whose final state gives the text feature
     feature_size: int
     quick_gelu: bool
-    preprocessing: Preprocessing | None  # transformers keeps it in a file of its own
+    preprocessing: Preprocessing | None  # None for transformers, which stores it in a separate file
 
 
 class OtherArchitecture(ModelError):
-    """A model that our CLIP does not run, and that its library may load."""
+    """Raised for a model that our CLIP cannot run, but that its own library may be able to load."""
 
     def __init__(self, message: str, config: Path = Path()) -> None:
         super().__init__(message)
@@ -100,7 +100,7 @@ def has_key(file: Path, *keys: str) -> bool:
 
 
 def read_preprocessing(file: Path, image_size: int) -> Preprocessing:
-    """From the config of transformers' image processor. Keys that are left out have that library's defaults."""
+    """Read the config of a transformers image processor. Missing keys take that library's defaults."""
     with _reading(file) as config:
         config = config.get("image_processor", config)
         _require(config, dict.fromkeys(("do_resize", "do_center_crop", "do_rescale"), (True,)))
@@ -196,7 +196,8 @@ def _from_transformers(config: dict[str, Any]) -> Architecture:
         patch_size=_side(vision["patch_size"]),
         context_length=text["max_position_embeddings"],
         vocabulary=text["vocab_size"],
-        end_token=text["vocab_size"] - 1 if text["eos_token_id"] == 2 else text["eos_token_id"],  # 2: the highest
+        # In transformers, the legacy eos_token_id 2 means that the end token is the highest id.
+        end_token=text["vocab_size"] - 1 if text["eos_token_id"] == 2 else text["eos_token_id"],
         feature_size=config.get("projection_dim", 512),
         quick_gelu=text["hidden_act"] == "quick_gelu",
         preprocessing=None,

@@ -13,22 +13,25 @@ from coopkit.clip.kernels import additive_mask, frozen
 from coopkit.clip.shards import gather, own_part
 from coopkit.clip.transformer import LayerNorm, Transformer
 
-CHUNK_TOKENS = {"cpu": 1024}  # a chunk that stays in the processor's cache
+CHUNK_TOKENS = {"cpu": 1024}  # small enough for a chunk to fit in the CPU cache
 GPU_CHUNK_TOKENS = 16384
-SHARES_AUXILIARY = ("cpu",)  # the devices on which arithmetic costs more than launching kernels
+SHARES_AUXILIARY = ("cpu",)  # devices that compute auxiliary prompts once, as arithmetic outweighs kernel launches
 ACTIVATION_BYTES = 2 << 30  # the activations that one call keeps for the backward pass; further chunks are recomputed
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What frozen CLIP computed for N inputs. Read-only prompts attend to it and never change it."""
+    """The cached keys and values of a frozen pass over N inputs. Read-only prompts attend to them."""
 
     features: Tensor  # [N, D], unit length
     keys_values: list[Tensor]  # per layer, [tokens, 2W]
     tokens: Tensor  # [N, S]: each input's rows of `keys_values`; -1 is padding
 
     def reader(self, inputs: slice) -> tuple[Callable[[int], Tensor], Tensor]:
-        """For some of the inputs: each layer's keys and values [n, S, 2W], and which of them are real [n, 1, S]."""
+        """Return a function from a layer to these inputs' keys and values [n, S, 2W], and a mask [n, 1, S].
+
+        The mask is false for padding.
+        """
         tokens = self.tokens[inputs]
         rows = tokens.clamp(min=0)
         return lambda layer: F.embedding(rows, self.keys_values[layer]), (tokens >= 0)[:, None]
@@ -36,7 +39,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Auxiliary:
-    """The A auxiliary prompts give no features themselves, but read-only prompts may attend to them."""
+    """Extra prompts, A in number, that the K main prompts may attend to. They produce no features themselves."""
 
     prompts: Tensor  # [A, W]
     seen_by_main: Tensor  # [K, A], boolean
@@ -44,16 +47,16 @@ class Auxiliary:
     reads_input: bool
 
     def visible_in_one_pass(self, real: Tensor) -> Tensor:
-        """The mask [N, K + A, S + K + A] of the main and the auxiliary prompts, from that of the input [N, 1, S]."""
+        """Return the mask [N, K + A, S + K + A] of all prompts, given the input's padding mask [N, 1, S]."""
         unread = (len(self.seen_by_main), 0)  # nothing attends to the main prompts
         main = _beside(real, F.pad(self.seen_by_main, unread))
         return torch.cat([main, _beside(real & self.reads_input, F.pad(self.seen_by_auxiliary, unread))], dim=1)
 
 
 class Chunked:
-    """A transformer that works through its inputs in chunks."""
+    """Mixin for a transformer that processes its inputs in chunks."""
 
-    least_chunk = 1  # this many inputs are never split
+    least_chunk = 1  # a batch of up to this many inputs is never split
     width: int
     depth: int
     dtype: torch.dtype
@@ -70,7 +73,10 @@ class Chunked:
         return [slice(start, min(start + size, inputs.stop)) for start in range(inputs.start, inputs.stop, size)]
 
     def in_chunks(self, encode: Callable[[slice], Tensor], count: int, tokens_each: int) -> Tensor:
-        """Run `encode` on `count` inputs in bounded memory, with the same gradients. Each process does its own part."""
+        """Run `encode` on `count` inputs in chunks. In a multi-process run, each process encodes its own shard.
+
+        Chunks beyond ACTIVATION_BYTES use gradient checkpointing, which bounds memory and gives the same gradients.
+        """
         own = own_part(count)
         bytes_each = tokens_each * self.width * self.depth * (8 + 9 * self.dtype.itemsize)
         parts = []
@@ -106,11 +112,11 @@ class Encoder(Chunked, nn.Module):
         return x
 
     def project(self, x: Tensor) -> Tensor:
-        """Final states [..., W] to features [..., D], not normalised."""
+        """Project final states [..., W] to unnormalised features [..., D]."""
         return self.norm(x) @ self.projection
 
     def trainable_top(self, layer: int) -> "Encoder":
-        """A copy of the layers from `layer` on, the final norm and the projection, for a method to train."""
+        """Return a trainable copy of the layers from `layer` on, with the final norm and the projection."""
         layers = Transformer(list(self.transformer.blocks)[layer:])
         return deepcopy(Encoder(layers, self.norm, self.projection.detach(), self.dtype)).requires_grad_()
 
@@ -123,7 +129,8 @@ class Encoder(Chunked, nn.Module):
     ) -> Tensor:
         """Return the unnormalised features [N, K, D] of K prompts [K, W] that attend to each input without changing it.
 
-        `then` turns some inputs' features into what is wanted of them, so that those of all are never kept at once.
+        `then` is applied to each chunk's features. If it reduces them, the full [N, K, D] tensor is never held in
+        memory.
         """
         count, shared = len(prompts), None
         if auxiliary and not auxiliary.reads_input and self.device.type in SHARES_AUXILIARY:
@@ -149,7 +156,7 @@ class Encoder(Chunked, nn.Module):
         return self.in_chunks(encode, len(memory.tokens), len(prompts))
 
     def _keys_values(self, auxiliary: Auxiliary) -> list[Tensor]:
-        """Compute the auxiliary prompts that do not attend to the input, and so are the same for every input."""
+        """Return each layer's keys and values of auxiliary prompts that ignore the input, so all inputs share them."""
         record: list[Tensor] = []
         mask = additive_mask(auxiliary.seen_by_auxiliary[None], self.dtype)
         self.transformer(self.enter(auxiliary.prompts)[None], mask, record=record)
@@ -157,5 +164,5 @@ class Encoder(Chunked, nn.Module):
 
 
 def _beside(real: Tensor, seen: Tensor) -> Tensor:
-    """One mask [N, K, S + A] from that of the input [N, 1, S] and that of the auxiliary prompts [K, A]."""
+    """Concatenate the input's mask [N, 1, S] and the auxiliary prompts' mask [K, A] into one mask [N, K, S + A]."""
     return torch.cat([real.expand(-1, len(seen), -1), seen.expand(len(real), -1, -1)], dim=-1)

@@ -1,7 +1,8 @@
-"""Files of Hugging Face repositories. The hub is asked only for what its cache does not know.
+"""Fetches files from Hugging Face repositories. The hub is contacted only if the local cache has no answer.
 
-The cache holds a file only once it is whole. A `revision` is a commit: files that go with cached weights are taken
-from theirs, since asking for the newest would mix two uploads, and hide the weights from later runs.
+A file enters the cache only once it is complete. `revision` is a commit hash. Files that accompany cached weights are
+fetched from the same commit, because fetching the latest one would mix two uploads and hide the cached weights from
+later runs.
 """
 
 from collections.abc import Iterator
@@ -15,16 +16,13 @@ from coopkit.utils.logs import log
 
 
 def cached(repository: str, *names: str, revision: str | None = None) -> Path | None:
-    """The first of these files that has been downloaded."""
+    """Return the first of these files that is in the cache, or None."""
     entries = (_entry(repository, name, revision) for name in names)
     return next((Path(entry) for entry in entries if isinstance(entry, str)), None)
 
 
 def fetch(repository: str, *names: str, revision: str | None = None, patience: float | None = None) -> Path | None:
-    """Return one of these files.
-
-    A cached one is preferred, and otherwise the first that the repository has is fetched.
-    """
+    """Return the first of these files that is cached, or else download the first that the repository has."""
     if file := cached(repository, *names, revision=revision):
         return file
     unknown = (name for name in names if _entry(repository, name, revision) is None)
@@ -38,10 +36,12 @@ def revision_of(cached_file: Path) -> str:
 def check_connection(
     repository: str, name: str, revision: str | None = None, patience: float | None = None
 ) -> int | None:
-    """A download retries for minutes when the hub does not answer. This fails at once, or after `patience` seconds.
+    """Check that the hub answers, and return the file's size in bytes.
 
-    Returns the file's size in bytes. For an absent file that is 0, or None if the answer lacks the hub's error code, as
-    a mirror's may. The hub's client would raise an error on such an answer.
+    A download retries for minutes when the hub is unreachable, whereas this fails at once or after `patience` seconds.
+
+    For a missing file the result is 0. It is None if the 404 response lacks the hub's error code, as a mirror's may,
+    because the hub's client would raise an error on such a response.
     """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
@@ -59,7 +59,7 @@ def check_connection(
 
 
 def _entry(repository: str, name: str, revision: str | None) -> object:
-    """A path, a mark that the repository has no such file, or None."""
+    """Look up the cache. Return a path, a marker that the file is known not to exist, or None if it is unknown."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
@@ -79,7 +79,7 @@ def _download(repository: str, name: str, revision: str | None, patience: float 
     if size:
         log.info("Downloading %s of %s (%s)", name, repository, tqdm.format_sizeof(size, "B"))
     with _explained(repository, name), suppress(RemoteEntryNotFoundError):
-        return Path(hf_hub_download(repository, name, revision=revision))  # which also notes that a file is absent
+        return Path(hf_hub_download(repository, name, revision=revision))  # this also caches that a file is missing
     return None
 
 

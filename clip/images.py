@@ -27,14 +27,14 @@ class Encoded(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, backbone: Backbone, layers: Sequence[int]) -> Encoded:
-        """From what `ImageEncoder.encode` returns."""
+        """Split the output of `ImageEncoder.encode` into features and pooled tokens."""
         features, pooled = rows[:, : backbone.feature_size], rows[:, backbone.feature_size :]
         shape = (len(layers), -1, backbone.width) if layers else (0, 0, 0)
         return cls(features, pooled.unflatten(1, shape))
 
 
 class Images:
-    """Values that do not depend on a method's parameters are computed once, when they are first needed."""
+    """A batch of images. Values that do not depend on a method's parameters are computed lazily, and only once."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Images:
         cache: FeatureCache | None = None,
         digests: list[bytes] | None = None,
     ) -> None:
-        """If `digests` identify the images, `pixels` may be a function that loads the positions needed."""
+        """If `digests` identify the images, `pixels` may be a function that loads the images at given positions."""
         self.backbone, self.cache, self._digests = backbone, cache, digests
         self._pixels = lru_cache(None)(pixels) if callable(pixels) else pixels
         self._encoded: dict[tuple[int, ...], Encoded] = {}
@@ -70,7 +70,7 @@ class Images:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        """Identifies each image by its pixels."""
+        """A hash that identifies each image: the given one, or else a hash of its pixels."""
         if self._digests:
             return self._digests
         return [sha256(image.numpy().data).digest() for image in self.pixels.detach().float().cpu().contiguous()]
@@ -81,7 +81,7 @@ class Images:
         if self._encoded:
             return next(iter(self._encoded.values())).features
         if "clip" in self.backbone.offers and not (self.cache or is_plain()):
-            return self.clip.visual(self.tokens)  # which a prompted pass can share
+            return self.clip.visual(self.tokens)  # a prompted pass can reuse these tokens
         return self._encode(()).features
 
     @cached_property
@@ -90,16 +90,16 @@ class Images:
         return F.normalize(self.raw_features, dim=-1)
 
     def pooled(self, layers: Sequence[int]) -> Tensor:
-        """Return the pooled tokens [B, len(layers), K, W] after each number of blocks, from 1 to `depth`.
+        """Return the pooled tokens [B, len(layers), K, W] after the given blocks, numbered from 1 to `depth`.
 
-        Ask for them before `features`, which then come from the same pass.
+        Call this before reading `features`, so that both come from the same forward pass.
         """
         if not all(0 < layer <= self.backbone.depth for layer in layers):
             raise ValueError(f"The backbone has {self.backbone.depth} blocks to pool, so not all of {list(layers)}.")
         return self._encode(tuple(layers)).pooled
 
     def on(self, other: Backbone) -> Images:
-        """The same pictures, with the size and the normalisation of another backbone."""
+        """Return the same images, resized and normalised for another backbone."""
 
         def convert(pixels: Tensor) -> Tensor:
             statistics = [self.backbone.mean, self.backbone.std, other.mean, other.std]

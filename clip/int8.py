@@ -11,7 +11,7 @@ from torch import Tensor
 from coopkit.utils.errors import ConfigError
 
 ACTIVE = ContextVar("int8", default=False)
-LARGEST_PEAK = 28  # of a token's values, over their root mean square
+LARGEST_PEAK = 28  # a token is an outlier if its largest value exceeds this multiple of its root mean square
 
 
 def supported(device: torch.device) -> bool:
@@ -37,12 +37,15 @@ def products(active: bool = True) -> Iterator[None]:
 
 
 def has_outliers(x: Tensor) -> Tensor:
-    """Find the tokens in which a few large values would leave the others only a few of the 256 levels."""
+    """Find the tokens whose large outliers would leave few of the 256 quantisation levels for the other values."""
     return x.amax(-1) > LARGEST_PEAK * x.shape[-1] ** -0.5 * torch.linalg.vector_norm(x, dim=-1)
 
 
 class Quantized:
-    """A fixed weight with a scale for each output. Each token gets its own range, so no image affects another."""
+    """A linear layer with int8 weights, scaled per output channel.
+
+    Activations are quantised per token, so the images of a batch do not affect each other.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, largest: int | None = None) -> None:
         self.scales = weight.abs().amax(1).clamp(min=1e-12) / (largest or _largest_weight())
@@ -54,7 +57,8 @@ class Quantized:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The result is in fp32, because torch's element-wise operations are faster on it than on bf16."""
-        # Made for embedding tables, this quantises rows in one pass: each row's bytes, then its step and its minimum.
+        # This operator, meant for embedding tables, quantises rows in one pass. Each output row holds the quantised
+        # bytes, followed by the step size and the minimum.
         rows = torch.ops.quantized.embedding_bag_byte_prepack(x.float().flatten(0, -2))
         levels = rows[:, :-8].contiguous()
         step, low = rows[:, -8:].flatten().clone().view(torch.float32).view(-1, 2, 1).unbind(1)
@@ -66,6 +70,9 @@ class Quantized:
 
 @cache
 def _largest_weight() -> int:
-    """Processors without VNNI add pairs of products in 16 bits, where only 7-bit weights cannot overflow."""
+    """Return the largest quantised weight that cannot overflow.
+
+    CPUs without VNNI add pairs of products in 16 bits, so their weights are limited to 7 bits.
+    """
     x = torch.arange(64.0).clamp(max=1)[None]
     return 127 if torch.allclose(Quantized(torch.ones(64, 64), None, 127)(x), x.sum()) else 63

@@ -1,4 +1,4 @@
-"""The two operations that take nearly all the time, each on the fastest kernel that the device has."""
+"""Linear layers and attention, which take nearly all the time, each on the device's fastest kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from coopkit.clip import int8
 
-LARGEST_TOTAL = 1e25  # of exponentials: far inside the range of fp32 and bf16
+LARGEST_TOTAL = 1e25  # the limit on softmax's denominator, well inside the range of fp32 and bf16
 
 Activation = Literal["silu", "gelu", "gelu_tanh"] | None
 IN_ONEDNN = {None: ("none", ""), "silu": ("swish", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
@@ -22,7 +22,7 @@ _PLAIN: ContextVar[dict[nn.Module, tuple[Tensor, Tensor | None]] | None] = Conte
 
 @contextmanager
 def plain() -> Iterator[None]:
-    """Within this context, an image encoder is a chain of ordinary fp32 operations, which an exporter can trace.
+    """Within this context, an image encoder uses only ordinary fp32 operations, so that an exporter can trace it.
 
     The first pass merges gains and low-rank updates into the weights. Run one before tracing, so that the trace holds
     the merged weights.
@@ -40,7 +40,7 @@ def is_plain() -> bool:
 
 
 def plain_product(x: Tensor, layer: nn.Module, weights: Callable[[], tuple[Tensor, Tensor | None]]) -> Tensor:
-    """For use inside `plain`, which asks a layer for its weight and bias only once."""
+    """Apply a linear layer inside `plain`. `weights` is called once per layer, and its result is cached."""
     known = _PLAIN.get()
     assert known is not None
     if layer not in known:
@@ -77,12 +77,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean [N, L, S] mask in the form that `attention` takes: [N, 1, L, S]."""
+    """Convert a boolean mask [N, L, S] to the additive mask [N, 1, L, S] that `attention` takes."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf).unsqueeze(1)
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether oneDNN on packed weights beats the default BLAS. It does with AVX-512, and does not with AVX2."""
+    """Return whether oneDNN with packed weights is faster than the default BLAS. It is with AVX-512, but not AVX2."""
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
@@ -105,7 +105,7 @@ class _Packed:
 
 
 class _FixedWeights:
-    """A layer's weights in the form in which they are multiplied, for as long as they do not change."""
+    """Caches a layer's weights in the formats that the kernels need. It is valid until the weights change."""
 
     def __init__(self, layer: "Linear") -> None:
         self.stamp = layer.stamp
@@ -152,12 +152,12 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """output_gain * (input_gain * x Wᵀ + b), multiplied in `dtype`.
+    """Computes output_gain * (input_gain * x Wᵀ + b), with the matrix multiplication in `dtype`.
 
-    The parameters stay as they were published, in fp32, so that a method can train a copy of the layer.
+    The parameters keep their published values in fp32, so that a method can train a copy of the layer.
     """
 
-    spares_outliers = False  # whether tokens with outliers are left out of 8-bit multiplications
+    spares_outliers = False  # if true, tokens with outliers bypass the 8-bit multiplication
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, input_gain: float = 1.0, output_gain: float = 1.0
@@ -189,7 +189,7 @@ class Linear(nn.Module):
         return self._fixed
 
     def with_gains(self) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of the same layer without gains, in `dtype`."""
+        """Return the weight and bias in `dtype`, with the gains folded in."""
         bias = None if self.bias is None else _scaled(self.bias, self.bias_gain, self.dtype)
         return _scaled(self.weight, self.weight_gain, self.dtype), bias
 
@@ -197,7 +197,7 @@ class Linear(nn.Module):
         """The result is in `dtype`, or in fp32 after an 8-bit multiplication."""
         if torch.is_grad_enabled() or not int8.ACTIVE.get() or is_plain():
             return self.exact(x, activation)
-        if x.ndim < 3 or x.shape[-2] == 1:  # a lone token would gain nothing
+        if x.ndim < 3 or x.shape[-2] == 1:  # 8 bits are no faster for a single token
             return self.exact(x, activation)
         y = self.fixed.quantized(x)
         if self.spares_outliers and (spared := int8.has_outliers(x)).any():

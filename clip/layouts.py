@@ -1,4 +1,4 @@
-"""Reading a weights file without running code from it, and giving its tensors OpenAI's names."""
+"""Reads a weights file without running code from it, and renames its tensors to OpenAI's names."""
 
 import re
 import warnings
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from coopkit.utils.errors import ModelError
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")  # of DDP and torch.compile
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")  # prefixes added by DDP and torch.compile
 _NOT_WEIGHTS = ("position_ids", "num_batches_tracked", "attn_mask", "input_resolution", "context_length", "vocab_size")
 _FROM_TRANSFORMERS = {  # applied in this order
     "text_model.embeddings.position_embedding.weight": "positional_embedding",
@@ -22,7 +22,7 @@ _FROM_TRANSFORMERS = {  # applied in this order
     "vision_model.embeddings.position_embedding.weight": "visual.positional_embedding",
     "vision_model.embeddings.patch_embedding": "visual.conv1",
     "vision_model.embeddings": "visual",
-    "vision_model.pre_layrnorm": "visual.ln_pre",  # so it is spelt there
+    "vision_model.pre_layrnorm": "visual.ln_pre",  # the typo is in transformers
     "vision_model.post_layernorm": "visual.ln_post",
     "vision_model.encoder.layers": "visual.transformer.resblocks",
     ".layer_norm": ".ln_",
@@ -34,7 +34,7 @@ _TRANSPOSED = {"text_projection.weight": "text_projection", "visual_projection.w
 
 
 def read_state(file: Path) -> dict[str, Tensor]:
-    """The model's tensors under their own names."""
+    """Return the model's state dict, without converting the names to OpenAI's."""
     state = _load(file)
     if isinstance(state, dict):
         state = state.get("state_dict", state.get("model_state_dict", state))  # a training checkpoint
@@ -52,7 +52,7 @@ def _load(file: Path) -> object:
     try:
         with file.open("rb") as stream:
             head = stream.read(9)
-        if head[8:] == b"{":  # after the length of its JSON header
+        if head[8:] == b"{":  # safetensors: an 8-byte length, and then a JSON header
             return load_file(file)
         if not head.startswith((b"PK", b"\x80")):
             raise ValueError("it is neither a safetensors nor a PyTorch file")
@@ -65,7 +65,7 @@ def _load(file: Path) -> object:
             f"{file} holds more than tensors, and loading it could run code. Use the model's safetensors file, or "
             "save its state_dict() alone."
         ) from error
-    except Exception as error:  # damage shows as many kinds of error in both readers
+    except Exception as error:  # both readers raise many kinds of error on a damaged file
         cause = str(getattr(error, "strerror", None) or error).split(". ")[0] or type(error).__name__
         raise ModelError(f"Cannot read the weights {file}: {cause}. Download them again.") from error
     raise ModelError(
@@ -82,7 +82,7 @@ def _is_torchscript(file: Path) -> bool:
 
 
 def _from_transformers(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A tensor that matches no known name keeps its own, so that the check of the whole set reports it."""
+    """Convert transformers' names to OpenAI's. Unknown names are kept, so that `check_shapes` reports them."""
     tensors = {}
     for name, tensor in theirs.items():
         if name in _TRANSPOSED and tensor.ndim == 2:

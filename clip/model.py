@@ -20,11 +20,11 @@ from coopkit.clip.weights import read_weights
 from coopkit.utils.errors import DataError
 
 TEXTS_AT_ONCE = 4096
-KEPT_LOADED = 3  # backbones that later runs in the same process can share
+KEPT_LOADED = 3  # the number of backbones kept in memory for later runs in the same process
 
 
 class CLIP:
-    """A `Backbone` that also takes prompts."""
+    """A frozen CLIP. It implements `Backbone`, and its encoders also accept learned prompts."""
 
     name = ""
     truncates = False
@@ -34,7 +34,7 @@ class CLIP:
     def __init__(self, files: Files, stamp: str, device: torch.device, dtype: torch.dtype) -> None:
         self._weights = weights = read_weights(files)
         self._tokenizer_file = files.tokenizer or standard_tokenizer()
-        self._text_side: dict[str, Any] = {}  # shared with copies
+        self._text_side: dict[str, Any] = {}  # lazily built tokenizer and text encoder, shared with copies
         self.device, self.dtype = device, dtype
         self.stamp = stamp
         self.fingerprint = weights.fingerprint
@@ -70,7 +70,7 @@ class CLIP:
         int8.check(self.device, "layers" in self.offers)
 
     def tokenize(self, text: str, learned: int = 0, truncate: bool = False) -> list[int]:
-        """The start token, `learned` context vectors, the text, and the end token."""
+        """Return the token ids: the start token, `learned` context placeholders, the text, and the end token."""
         tokens = [self.tokenizer.start, *(~m for m in range(learned)), *self.tokenizer(text)]
         limit = self.text.context_length
         room_for_text = learned < limit - 2
@@ -84,11 +84,11 @@ class CLIP:
         return [*tokens[: limit - 1], self.tokenizer.end]
 
     def pack(self, texts: Sequence[str | Tokens], learned: int = 0) -> PackedText:
-        """Pack texts for `self.text`, each after `learned` context vectors. Ready token lists are accepted too."""
+        """Pack texts or token lists for `self.text`. Each string is prefixed with `learned` context placeholders."""
         return pack([self.tokenize(text, learned) if isinstance(text, str) else text for text in texts], self.device)
 
     def embed_words(self, text: str) -> Tensor:
-        """The token embeddings of a phrase, [tokens, W], to start a context from."""
+        """Return the token embeddings [tokens, W] of a phrase, for initialising a context."""
         return self.text.token_embedding[self.tokenizer(text)].cpu()
 
     @torch.no_grad()
@@ -101,7 +101,7 @@ class CLIP:
     def encode_ensembles(
         self, ensembles: Sequence[Sequence[str | Tokens]], normalize: bool = True, truncate: bool = False
     ) -> Tensor:
-        """The mean frozen feature of each list of texts, [C, D]. `normalize` applies before the mean, not after it."""
+        """Return the mean frozen feature [C, D] of each list of texts. `normalize` applies before the mean only."""
         return mean_features(lambda texts: self.encode_text(texts, normalize, truncate), ensembles)
 
 
@@ -122,7 +122,7 @@ def load_clip(
     dtype: torch.dtype = torch.float32,
     truncate: bool = False,
 ) -> CLIP:
-    """The CLIP of that name, path or repository id. Runs that follow each other in one process share its weights."""
+    """Load a CLIP by name, path or repository id. Successive runs in one process share its weights."""
     files = find_files(name)
     with torch.inference_mode(False):  # a later caller may want to train
         clip = copy.copy(_load(files, stamp_of(filter(None, vars(files).values())), torch.device(device), dtype))

@@ -1,8 +1,8 @@
 """Packs many short texts into a few rows, without padding and without repeating shared prefixes.
 
-Text is causal, so texts that begin alike have the same states for as long as they agree. Each row is therefore a trie
-in depth-first order, in which a token attends to its ancestors. Rows have a bounded length, so the cost is linear
-in the number of texts, and they are independent, so they can be encoded in chunks.
+The text encoder is causal, so texts with a common prefix have the same activations on that prefix. Each row is
+therefore a trie in depth-first order, in which a token attends to its ancestors. Rows have a bounded length, so the
+cost is linear in the number of texts. They are also independent, so they can be encoded in chunks.
 """
 
 from bisect import bisect_left
@@ -25,22 +25,22 @@ class PackedText:
     shared: int  # the length of the prefix that all texts, and so all rows, share
     tokens: Tensor  # [R, L]
     positions: Tensor  # [R, L]
-    subtree_ends: Tensor  # [R, L]: the tokens from j up to, and not with, subtree_ends[j] attend to token j
+    subtree_ends: Tensor  # [R, L]: token i attends to token j if j <= i < subtree_ends[j]
     end_tokens: Tensor  # [R, Q]: where the texts of each row end
-    order: Tensor  # [C]: each text's place in the flattened `end_tokens`
-    paths: Tensor  # [C, longest]: each text's places in the flattened `tokens`; -1 is padding
+    order: Tensor  # [C]: each text's index in the flattened `end_tokens`
+    paths: Tensor  # [C, longest]: the indices of each text's tokens in the flattened `tokens`; -1 is padding
 
     def __len__(self) -> int:
         return len(self.order)
 
     def visible(self, rows: Tensor | slice) -> Tensor:
-        """Which token may attend to which, [rows, L, L]."""
+        """Return the boolean attention mask [rows, L, L]."""
         index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         return (index <= index[:, None]) & (index[:, None] < self.subtree_ends[rows, None])
 
     def places_in(self, whole: "PackedText", texts: Tensor) -> Tensor:
-        """If these are the `texts` of `whole`: where each token stands in its flattened rows, [R, L]."""
-        places = self.tokens.new_zeros(self.tokens.numel() + 1)  # the last takes what padding writes
+        """Return each token's index [R, L] in the flattened rows of `whole`, of which these are the subset `texts`."""
+        places = self.tokens.new_zeros(self.tokens.numel() + 1)  # the extra slot absorbs the padding index -1
         places[self.paths] = whole.paths[texts, : self.paths.shape[1]]
         return places[:-1].view_as(self.tokens)
 
@@ -93,7 +93,7 @@ def _even_rows(lengths: list[int], common: list[int], shared: int) -> list[range
                 used = length
         return [range(a, b) for a, b in pairwise([*starts, len(lengths)])]
 
-    # Each row repeats the shared beginning, which favours long rows; attention is quadratic, which favours short ones.
+    # Each row repeats the shared prefix, which favours long rows. Attention is quadratic, which favours short ones.
     limit = max(min(max(96, 24 * shared), 256), *lengths)
-    count = -(-len(fill(limit)) // process_count()) * process_count()  # equally many for each process
+    count = -(-len(fill(limit)) // process_count()) * process_count()  # the same number of rows for each process
     return fill(bisect_left(range(limit), True, lo=max(lengths), key=lambda shorter: len(fill(shorter)) <= count))

@@ -46,7 +46,7 @@ class Bottleneck(nn.Module):
 
 
 class AttentionPool(nn.Module):
-    """The mean of the cells attends to all of them. No other query is read out, so no other is computed."""
+    """Attention pooling with the mean of the cells as the only query, since CLIP discards the other outputs."""
 
     def __init__(self, tensors: Tensors, heads: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class AttentionPool(nn.Module):
 
 
 class ResNet(nn.Module):
-    """Not an `Encoder`: it has no tokens that prompts could join."""
+    """CLIP's ResNet image encoder. It is not an `Encoder`, because it has no token sequence to add prompts to."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class ResNet(nn.Module):
         self.feature_size = len(self.pool.out.weight)
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """Pixels [B, 3, size, size] to the first block's input."""
+        """Run the stem on pixels [B, 3, size, size], and return the first block's input."""
         x = pixels.to(self.dtype, memory_format=torch.channels_last)
         for convolution in self.stem:
             x = convolution(x).relu_()

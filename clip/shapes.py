@@ -1,4 +1,4 @@
-"""The tensors that an architecture has. Weights must have exactly these, so that none is silently left unused."""
+"""The tensor names and shapes of an architecture. Weights must match exactly, so that none is silently ignored."""
 
 from collections.abc import Mapping
 from pathlib import Path

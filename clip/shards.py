@@ -1,7 +1,7 @@
-"""The encoders' work, shared among processes.
+"""Shards the encoders' work across processes.
 
-Every process runs the same code on the same whole batch and the same classes. Only inside an encoder does each take a
-part of the inputs, and the outputs are gathered at once, so that a method sees what it would see in one process.
+Every process runs the same code on the full batch and on all classes. The inputs are split only inside an encoder, and
+the outputs are gathered immediately, so a method sees the same tensors as it would in a single process.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_sharing = False  # not per thread: CUDA runs the backward pass in one of its own
+_sharing = False  # not thread-local, because CUDA runs the backward pass in a separate thread
 
 
 @contextmanager
@@ -35,19 +35,22 @@ def process_rank() -> int:
 
 
 def own_part(count: int) -> slice:
-    """This process's part of `count` inputs."""
+    """Return this process's shard of `count` inputs."""
     return _parts(count)[process_rank()]
 
 
 def _parts(count: int) -> list[slice]:
-    """The parts are equally long and never empty, so that all processes build the same graph. The last may overlap."""
+    """Split the inputs into equal, non-empty shards, so that all processes build the same autograd graph.
+
+    The last shards may overlap.
+    """
     size = -(-count // process_count())
     stops = [min((rank + 1) * size, count) for rank in range(process_count())]
     return [slice(stop - size, stop) for stop in stops]
 
 
 def gather(part: Tensor, count: int) -> Tensor:
-    """The outputs [count, ...] of all inputs, from those of each process's `own_part`."""
+    """Gather the outputs of each process's `own_part` into the outputs [count, ...] of all inputs."""
     if process_count() == 1:
         return part
     parts = zip(_Gather.apply(part), _parts(count), strict=True)
@@ -55,7 +58,7 @@ def gather(part: Tensor, count: int) -> Tensor:
 
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Make each parameter's gradient that of the whole loss, as soon as `backward` or `autograd.grad` computes it."""
+    """Register hooks that average each gradient across processes, in both `backward` and `autograd.grad`."""
 
     def average(gradient: Tensor) -> Tensor:
         return _summed(gradient).div_(process_count()) if process_count() > 1 else gradient
@@ -66,7 +69,7 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 class _Gather(torch.autograd.Function):
-    """Every process's tensor, stacked. The gradient is that of the sum of the processes' losses, which are equal."""
+    """A differentiable all-gather. Its gradient is that of the sum of the processes' losses, which are all equal."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ BACKBONES = {
 TOKENIZER = "tokenizer.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
-Find = Callable[..., Path | None]  # the first of some file names that exists
+Find = Callable[..., Path | None]  # returns the first of the given file names that exists
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Layout:
     preprocessing: tuple[str, ...] = ()
 
     def find_config(self, find: Find) -> Path | None:
-        """Many programs, timm among them, call their own file config.json."""
+        """Find this layout's config. timm and others also use the name config.json, so its content is checked."""
         file = find(self.config)
         return file if file and (self is OPEN_CLIP or has_key(file, "model_type")) else None
 
@@ -70,7 +70,7 @@ def find_files(name: str) -> Files:
 
 
 def stamp_of(files: Iterable[Path]) -> str:
-    """Changes when one of the files does."""
+    """Return a string that changes whenever one of the files changes."""
     return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
@@ -98,7 +98,7 @@ def _on_disk(path: Path) -> Files:
 
 
 def _on_hub(repository: str) -> Files:
-    """A layout whose weights are cached comes first, so that runs start fast and work offline."""
+    """Find a repository's files. A layout with cached weights is tried first, so runs start fast and work offline."""
     if cached(repository, *SHARDED) and not cached(repository, *OPEN_CLIP.weights, *TRANSFORMERS.weights):
         _leave_to_library(cached(repository, TRANSFORMERS.config), sharded=True)
     for layout in sorted(LAYOUTS, key=lambda layout: not cached(repository, *layout.weights)):
@@ -106,12 +106,12 @@ def _on_hub(repository: str) -> Files:
         find = partial(_beside, repository, known) if known else partial(fetch, repository)
         try:
             config = layout.find_config(find)
-        except ModelError:  # timm's files need no word from the hub on whether open_clip's lie beside them
+        except ModelError:  # a cached timm model can still load when the hub cannot be asked for open_clip's files
             if repository not in BACKBONES.values() and cached(repository, *TRANSFORMERS.weights):
                 _leave_to_library(cached(repository, TRANSFORMERS.config))
             raise
         if config:
-            read_architecture(config)  # before gigabytes are downloaded
+            read_architecture(config)  # reject an unsupported model before downloading its weights
             if weights := find(*layout.weights):
                 return _with_companions(weights, layout, partial(_beside, repository, weights))
     _leave_to_library(cached(repository, TRANSFORMERS.config), sharded=True)
@@ -122,13 +122,16 @@ def _on_hub(repository: str) -> Files:
 
 
 def _leave_to_library(config: Path | None, sharded: bool = False) -> None:
-    """If the config is timm's, or that of a model whose weights are split over several files."""
+    """Raise `OtherArchitecture` for a timm config or a sharded transformers model, so that its library loads it."""
     if config and (has_key(config, "architecture", "pretrained_cfg") or (sharded and has_key(config, "model_type"))):
         raise OtherArchitecture(f"The backbone of {config} is not a CLIP with its weights in one file.", config)
 
 
 def _beside(repository: str, weights: Path, *names: str) -> Path | None:
-    """open_clip caches OpenAI's weights without a tokenizer, so use that of any other OpenAI model in the cache."""
+    """Fetch a file from the same revision as `weights`.
+
+    open_clip caches OpenAI's weights without a tokenizer, so the cached tokenizer of any OpenAI model is reused.
+    """
     shared = names == (TOKENIZER,) and repository in BACKBONES.values()
     return (_cached_tokenizer(repository) if shared else None) or fetch(
         repository, *names, revision=revision_of(weights)
@@ -141,6 +144,7 @@ def _cached_tokenizer(*first: str) -> Path | None:
 
 def _with_companions(weights: Path, layout: Layout, find: Find) -> Files:
     preprocessing = find(*layout.preprocessing)
-    if preprocessing and not has_key(preprocessing, "image_processor", "image_mean", "size"):  # an older processor's
+    # An older processor_config.json has no image settings.
+    if preprocessing and not has_key(preprocessing, "image_processor", "image_mean", "size"):
         preprocessing = find(layout.preprocessing[-1])
     return Files(weights, layout.find_config(find), find(TOKENIZER), preprocessing)

@@ -16,15 +16,15 @@ _branching: ContextVar[bool] = ContextVar("branching", default=False)
 
 @cache
 def stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """The same few streams serve every graph, because cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return a cached stream. Graphs share these few streams, because cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
 def branching() -> Iterator[None]:
-    """Use this while recording a graph.
+    """Make `in_parallel` use separate streams. Use this only while capturing a graph.
 
-    Otherwise Python is the bottleneck, and more streams would only add to its work.
+    Outside a graph, Python is the bottleneck, and more streams would only add overhead.
     """
     token = _branching.set(True)
     try:
@@ -34,7 +34,7 @@ def branching() -> Iterator[None]:
 
 
 def in_parallel(*jobs: Callable[[], Tensor]) -> list[Tensor]:
-    """The result of each job. No job may read what another computes, such as a cached property that both need."""
+    """Run the jobs and return their results. They must be independent: no two may compute one cached property."""
     if not _branching.get():
         return [job() for job in jobs]
     main = torch.cuda.current_stream()

@@ -28,9 +28,9 @@ class TextEncoder(Encoder):
         return self.token_embedding[self.end_token]
 
     def forward(self, text: PackedText, context: Tensor | None = None, deep: Sequence[Tensor] = ()) -> Tensor:
-        """Features [..., C, D], not normalised.
+        """Return the unnormalised features [..., C, D].
 
-        context: the learned vectors [..., M, W] that the text refers to. Each leading index encodes all texts anew.
+        context: the learned vectors [..., M, W] that the text refers to. All texts are encoded once per leading index.
         deep: prompts [K, W] that overwrite the K tokens after the start token, in the second, third, ... layer.
         """
         if any(len(prompts) >= text.shared for prompts in deep):
@@ -44,7 +44,8 @@ class TextEncoder(Encoder):
             return self.embed(text, index % row_count, contexts, index // row_count)
 
         if contexts is not None and contexts.requires_grad and contexts.shape[1] > length:
-            # Classes have vectors of their own, and each chunk would make a gradient for those of all classes.
+            # With class-specific contexts, embed all rows at once. Otherwise each chunk would allocate a gradient for
+            # the contexts of all classes.
             rows = embed(slice(0, copies * row_count)).unbind()
             features = _encode(self, text, lambda part: torch.stack(rows[part]), copies, deep)
         else:
@@ -77,7 +78,7 @@ class TextEncoder(Encoder):
 
     @torch.no_grad()
     def remember(self, text: PackedText) -> Memory:
-        """Cache the activations of a frozen pass for read-only prompts. Every process computes all of them, once."""
+        """Cache the activations of a frozen pass for read-only prompts. Every process computes them for all texts."""
         kept = [
             self.projection.new_empty(*text.tokens.shape, 2 * self.width, dtype=self.dtype) for _ in range(self.depth)
         ]
@@ -106,7 +107,7 @@ def _encode(
     copies: int = 1,
     deep: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Features [copies, C, D]. `inputs` gives the first layer's input for a part of all copies' rows."""
+    """Return the features [copies, C, D]. `inputs` gives the first layer's input for a slice of all copies' rows."""
     row_count, length = text.tokens.shape
 
     def encode(part: slice) -> Tensor:

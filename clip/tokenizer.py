@@ -24,7 +24,7 @@ class Tokenizer:
         self.start, self.end = frame
 
     def check(self, embeddings: int, end: int) -> None:
-        """Refuse weights that were made for another tokenizer."""
+        """Raise an error if the weights were made for a different tokenizer."""
         size = self._tokenizer.get_vocab_size()
         if size > embeddings or self.end != end:
             raise ModelError(
@@ -39,7 +39,7 @@ class Tokenizer:
 
 def _clean(text: str) -> str:
     """Clean the text in the same way as CLIP's training text was cleaned."""
-    if not (text.isascii() and text.isprintable()) or "&" in text:  # ftfy is slow, and changes nothing else
+    if not (text.isascii() and text.isprintable()) or "&" in text:  # ftfy is slow, and leaves other text unchanged
         import ftfy
 
         text = html.unescape(html.unescape(ftfy.fix_text(text)))

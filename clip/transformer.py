@@ -23,7 +23,7 @@ class LayerNorm(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer. Queries are projected apart from keys and values, because many tokens need only one or the other."""
+    """One layer. Queries are projected separately from keys and values, as many tokens need only one of the two."""
 
     def __init__(self, tensors: Tensors, heads: int, quick_gelu: bool, dtype: torch.dtype) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, mask: Tensor | None, memory: Tensor | None, read_only: bool, rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The new states, and the keys and values of `x` itself. See `Transformer.forward`."""
+        """Return the new states, and the keys and values of `x`. See `Transformer.forward` for the arguments."""
         dtype = self.query.dtype
         normed = self.ln_1(x) if int8.ACTIVE.get() else self.ln_1(x).to(dtype)
         own = None if read_only else self.key_value(normed).to(dtype)  # [N, L, 2W]

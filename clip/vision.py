@@ -38,7 +38,7 @@ class VisionTransformer(Encoder):
         return self.ln_pre(x)
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """Pixels [B, 3, size, size] to the first layer's input [B, L, W], which every pass over them can share."""
+        """Embed pixels [B, 3, size, size] as the first layer's input [B, L, W], which several passes can share."""
         grid = (self.image_size // self.patch_size, self.patch_size)
         patches = pixels.unflatten(3, grid).unflatten(2, grid).permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
         embedded = self.patch_embedding.exact(patches).float()  # 8-bit weights would erase faint textures
@@ -87,9 +87,9 @@ class VisionTransformer(Encoder):
         return self.transformer.below(self.depth - top.depth)(tokens)
 
     def through(self, top: Encoder, tokens: Tensor, below: Callable[[slice], Tensor] | None = None) -> Tensor:
-        """Features [B, D], not normalised, with a `trainable_top` in place of the upper layers.
+        """Return the unnormalised features [B, D], with a `trainable_top` in place of the upper layers.
 
-        `below` gives the `states_below` of some of the images, for a method that keeps them.
+        `below` returns the `states_below` of a slice of the images, for a method that caches them.
         """
 
         def encode(images: slice) -> Tensor:

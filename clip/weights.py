@@ -41,7 +41,7 @@ class Tensors:
         return [self.under(f"{name}.{n}") for n in range(count)]
 
     def fingerprint(self) -> str:
-        """Tells backbones apart wherever they are stored, from a sample of each tensor. Checkpoints record it."""
+        """Return a hash of a sample of each tensor. Checkpoints record it, to identify the backbone by content."""
         digest = sha256()
         for name, tensor in sorted(self.all.items()):
             if tensor.is_floating_point():
@@ -74,7 +74,7 @@ class Weights:
 
 
 def read_weights(files: Files) -> Weights:
-    """Nothing is guessed. Facts that the files do not state are filled in only for OpenAI's own releases."""
+    """Read the weights and their config. Missing settings are filled in only for OpenAI's own releases."""
     architecture = read_architecture(files.config) if files.config else None
     tensors = Tensors(read_tensors(files.weights))
     fingerprint = tensors.fingerprint()
