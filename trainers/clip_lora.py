@@ -19,7 +19,7 @@ from coopkit.engine.options import option
 from coopkit.trainers.parts.initial import uniform_weights
 from coopkit.utils.errors import ConfigError
 
-QUERY, KEY_VALUE = slice(0, 1), slice(1, 3)  # among a layer's three updates
+QUERY, KEY_VALUE = slice(0, 1), slice(1, 3)  # indices into a layer's three updates
 
 
 @TRAINER_REGISTRY.register()
@@ -40,7 +40,7 @@ class CLIPLoRA(Method):
         if self.options.dropout >= 1:
             raise ConfigError(f"TRAINER.{self.section}.DROPOUT is {self.options.dropout}, but must be below 1.")
         self.image, self.text = Updates(self.vit, self.options), Updates(self.clip.text, self.options)
-        # Each prompt has its own dropout masks, so prompts cannot share their first words as packed text does.
+        # Each prompt has its own dropout masks, so prompts cannot share a prefix as packed text does.
         prompts = [torch.tensor(self.clip.tokenize(prompt)) for prompt in self.classes.prompts()]
         self.tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True).to(self.clip.device)  # [C, L]
         self.ends = torch.tensor([[len(prompt) - 1] for prompt in prompts], device=self.clip.device)
@@ -56,7 +56,7 @@ class CLIPLoRA(Method):
         return self.image(self.vit, images.tokens, self.ends.new_zeros(len(images), 1))
 
     def batches(self, labels: Sequence[int], batch_size: int) -> list[list[int]]:
-        """The images are shuffled for each pass, and a short last batch is kept."""
+        """Reshuffle the images for each pass, and keep a short last batch."""
         per_pass = math.ceil(len(labels) / batch_size)
         steps = self.options.steps_per_shot * math.ceil(len(labels) / len(set(labels))) or per_pass
         passes = (torch.randperm(len(labels)).split(batch_size) for _ in range(math.ceil(steps / per_pass)))
@@ -64,7 +64,7 @@ class CLIPLoRA(Method):
 
 
 class Updates(nn.Module):
-    """All updates of one encoder, by layer and then by query, key and value."""
+    """The LoRA matrices of one encoder, indexed by layer and then by query, key and value."""
 
     def __init__(self, encoder: Encoder, options: Any) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Updates(nn.Module):
         self.scale, self.dropout = options.alpha / math.sqrt(options.rank), options.dropout
 
     def forward(self, encoder: Encoder, x: Tensor, rows: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Unit features [N, D], from the first layer's input [N, L, W] and the token [N, 1] to read each from."""
+        """Return normalised features [N, D], given the first layer's input [N, L, W] and the tokens to read [N, 1]."""
         dropout = self.dropout if self.training else 0.0
         seed = int(torch.randint(1 << 31, ())) if dropout else 0
 
@@ -99,7 +99,7 @@ class Updates(nn.Module):
 
 
 class Updated:
-    """For one pass, a frozen layer that holds U matrices side by side, and an update of each."""
+    """A frozen layer of U concatenated matrices, with a LoRA update for each. It is built for one forward pass."""
 
     def __init__(self, frozen: Linear, down: Tensor, up: Tensor, kept: Tensor | None) -> None:
         """down: [U, R, W]. up: [U, W, R]. kept: the dropout masks, [N, U, L, W]."""
@@ -122,10 +122,10 @@ class Updated:
 
 
 def dropout_masks(seeds: Sequence[int], shape: Sequence[int], rate: float, device: torch.device) -> Tensor:
-    """A mask of zeros and ones for each seed, [len(seeds), *shape].
+    """Return a mask of zeros and ones for each seed, [len(seeds), *shape].
 
-    With a seed for each input, its mask stays the same when a chunk is recomputed, or when processes share the batch.
-    Cutting 64 random bits into four numbers is several times faster on a CPU than `F.dropout`.
+    With one seed per input, the masks stay the same when a chunk is recomputed or the batch is split across processes.
+    Splitting 64 random bits into four numbers is several times faster on a CPU than `F.dropout`.
     """
     size, generator = math.prod(shape), torch.Generator(device)
     bits = torch.empty(math.ceil(size / 4), dtype=torch.int64, device=device)

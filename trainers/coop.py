@@ -14,8 +14,8 @@ class CoOp(ContextMethod):
     @dataclass(frozen=True)
     class Config:
         n_ctx: int = option(16, minimum=1)
-        ctx_init: str = ""  # words to start from; they overrule n_ctx and csc
-        csc: bool = False  # a context for each class
+        ctx_init: str = ""  # initial words of the context; they override n_ctx and csc
+        csc: bool = False  # class-specific contexts
         class_token_position: Position = "end"
 
     capturable = True

@@ -14,9 +14,9 @@ from coopkit.engine import TRAINER_REGISTRY
 from coopkit.trainers.parts.fitted import Features, FittedMethod
 
 ALPHAS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
-NEIGHBOURS = 64  # the samples that stand in for an unseen class
-TEXT_SHARE = 0.2  # in the mean of an unseen class: 16 copies of its text feature beside those
-LEAST_VARIANCE = 1e-6  # summed over the dimensions; reached where all samples of each class are the same
+NEIGHBOURS = 64  # the number of training features used to estimate an unseen class
+TEXT_SHARE = 0.2  # the text feature's weight in an unseen class's mean: 16 copies added to the 64 neighbours
+LEAST_VARIANCE = 1e-6  # floor on the total variance, for when all samples of each class are identical
 
 
 @TRAINER_REGISTRY.register()
@@ -68,7 +68,7 @@ class GDA(FittedMethod):
         return (self.zero_shot(features) + alphas * self.fitted_logits(features)).argmax(-1)
 
     def untuned(self, views: Tensor) -> Tensor:
-        """Give the fitted logits the same spread over the classes as the zero-shot ones, on the training images."""
+        """Choose alpha so that the fitted and the zero-shot logits have the same spread on the training images."""
         features = F.normalize(views[0], dim=-1)
         zero_shot, fitted = (
             logits(features).std(1, correction=0).mean() for logits in (self.zero_shot, self.fitted_logits)

@@ -14,7 +14,7 @@ from coopkit.trainers.parts.context import GuidedContextMethod
 
 @TRAINER_REGISTRY.register()
 class KgCoOp(GuidedContextMethod):
-    """CoOp, with the learned class features held near those of the fixed template."""
+    """CoOp with a regulariser that keeps the learned class features close to those of the fixed template."""
 
     @dataclass(frozen=True)
     class Config(GuidedContextMethod.Config):

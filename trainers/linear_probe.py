@@ -20,16 +20,16 @@ from coopkit.utils.logs import log
 
 Examples = tuple[Tensor, Tensor]  # features [N, D] and labels [N]
 
-UNTUNED_C = 1.0  # used where there are no images to choose on
+UNTUNED_C = 1.0  # used when there are no validation images to choose C on
 
 
 @TRAINER_REGISTRY.register()
 class LinearProbe(Method):
-    """A weight vector and a bias for each class. It reads no class names, and so cannot score unseen classes."""
+    """A weight vector and a bias for each class. It does not use class names, so it cannot score unseen classes."""
 
     @dataclass(frozen=True)
     class Config:
-        c: float | None = option(None, minimum=1e-12)  # the inverse L2 weight; by default chosen on validation images
+        c: float | None = option(None, minimum=1e-12)  # inverse L2 strength; by default chosen on validation images
         halvings: int = option(8, minimum=1)
 
     needs = ()
@@ -55,7 +55,7 @@ class LinearProbe(Method):
         c = self.options.c or self.choose_c(*((examples, encode(val)) if val else hold_out(examples)))
         log.info("Logistic regression with C = %.4g", c)
         regression = regress(examples, c)
-        first = len(self.classes) - len(regression.coef_)  # of two classes, only the second has weights
+        first = len(self.classes) - len(regression.coef_)  # with two classes, only the second has weights
         self.weight.zero_()[first:] = torch.from_numpy(regression.coef_)
         self.bias.zero_()[first:] = torch.from_numpy(regression.intercept_)
 
@@ -66,7 +66,7 @@ class LinearProbe(Method):
 
 
 def search(accuracy: Callable[[float], float], halvings: int) -> float:
-    """Take the best of 6, 4, ..., -6, and refine it by repeatedly halving the range towards its better end."""
+    """Search for log10(C): take the best of 6, 4, ..., -6, and refine it by bisecting towards the better end."""
     accuracy = cache(accuracy)
     best: float = max(range(6, -7, -2), key=accuracy)
     low, high = best - 1, best + 1
@@ -82,7 +82,8 @@ def regress(examples: Examples, c: float) -> Any:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the limit on iterations is part of the method
-        warnings.filterwarnings("ignore", "The number of unique classes")  # one shot looks like a regression task
+        # With one shot, scikit-learn warns that the labels look like a regression target.
+        warnings.filterwarnings("ignore", "The number of unique classes")
         return LogisticRegression(C=c, max_iter=1000).fit(*(tensor.numpy() for tensor in examples))
 
 

@@ -18,7 +18,7 @@ from coopkit.trainers.parts.layers import start_layer
 from coopkit.trainers.parts.matching import trained_rows
 from coopkit.trainers.parts.prompts import random_prompts
 
-LAMBDAS = {  # its authors' values; any other dataset gets ImageNet's
+LAMBDAS = {  # the authors' values; other datasets use ImageNet's
     "imagenet": 0.5,
     "caltech101": 0.5,
     "oxford_pets": 0.2,
@@ -31,24 +31,25 @@ LAMBDAS = {  # its authors' values; any other dataset gets ImageNet's
     "eurosat": 0.01,
     "ucf101": 3.0,
 }
-IMAGENET_VARIANTS = ("imagenetv2", "imagenet_sketch", "imagenet_a", "imagenet_r")  # other datasets with known classes
+# These have ImageNet's classes, but count as other datasets.
+IMAGENET_VARIANTS = ("imagenetv2", "imagenet_sketch", "imagenet_a", "imagenet_r")
 
 
 @TRAINER_REGISTRY.register()
 class MMRL(AnchoredMethod):
-    """Learned tokens are mapped into the upper layers of both encoders. There they give a second image feature."""
+    """Learned tokens are projected into the upper layers of both encoders, and produce a second image feature."""
 
     @dataclass(frozen=True)
     class Config:
         n_tokens: int = option(5, minimum=1)
-        width: int = option(512, minimum=1)  # of the learned tokens
+        width: int = option(512, minimum=1)  # the width of the learned tokens
         start_layer: int = option(5, minimum=0)
-        token_share: float = option(0.3, minimum=0)  # of the tokens' feature in the loss and the logits
-        lambda_: float | None = option(None, minimum=0)  # the weight of the pull towards frozen CLIP
+        token_share: float = option(0.3, minimum=0)  # the weight of the tokens' feature in the loss and the logits
+        lambda_: float | None = option(None, minimum=0)  # the weight of the regularisation towards frozen CLIP
         # MMRL++ sets the next three.
         map_rank: int = option(0, minimum=0)
         projection_rank: int = option(0, minimum=0)
-        beta: float = option(1.0, minimum=0)  # the share of a layer's own tokens, beside the previous layer's output
+        beta: float = option(1.0, minimum=0)  # the weight of a layer's own tokens against the previous layer's output
 
     checkpoint_name = "mmrl"
     capturable = True
@@ -56,7 +57,8 @@ class MMRL(AnchoredMethod):
 
     def build_model(self) -> None:
         options, vit, text = self.options, self.vit, self.clip.text
-        self.tops = [_top(encoder, start_layer(self, encoder)) for encoder in (vit, text)]  # a list is not saved
+        # A plain list keeps these frozen layers out of the state dict.
+        self.tops = [_top(encoder, start_layer(self, encoder)) for encoder in (vit, text)]
         self.tokens = random_prompts(options.n_tokens, options.width)
         self.image_maps, self.text_maps = (Maps(top, options.width, options.map_rank) for top in self.tops)
         if options.projection_rank:
@@ -69,7 +71,7 @@ class MMRL(AnchoredMethod):
         self.text_states = text.states_below(self.tops[1], self.text)
 
     def with_tokens(self, top: Encoder, x: Tensor, tokens: Tensor, rows: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The final states [N, Q, W] of `rows`, with each layer's `tokens` [K, W] after the first token of `x`."""
+        """Return the final states [N, Q, W] of `rows`. Each layer's `tokens` [K, W] follow the first token of `x`."""
         end, beta = 1 + tokens.shape[1], self.options.beta
         for n, (block, own) in enumerate(zip(top.transformer.blocks, tokens, strict=True)):
             own = own.expand(len(x), -1, -1)
@@ -82,7 +84,7 @@ class MMRL(AnchoredMethod):
     def class_features(self) -> Tensor:
         text, top, count = self.text, self.tops[1], self.options.n_tokens
         tokens = self.text_maps(self.tokens)
-        # In the causal mask, the new tokens are further start tokens.
+        # The attention mask treats the inserted tokens like the start token.
         places = torch.arange(-count, text.tokens.shape[1], device=tokens.device).clamp(min=0)
 
         def encode(rows: slice) -> Tensor:
@@ -93,12 +95,12 @@ class MMRL(AnchoredMethod):
         return F.normalize(top.project(states.flatten(0, 1).index_select(0, text.order)), dim=-1)
 
     def encode_images(self, images: Images, with_frozen: bool = False) -> Sequence[Tensor]:
-        """The unit features [B, D] of the class token, of the learned tokens and, if asked, of frozen CLIP."""
+        """Return normalised features [B, D] of the class token, the learned tokens and, optionally, frozen CLIP."""
         top, inputs, tokens = self.tops[0], images.tokens, self.image_maps(self.tokens)
         first = torch.arange(1 + self.options.n_tokens, device=tokens.device)
 
         def encode(part: slice) -> Tensor:
-            x = self.vit.states_below(top, inputs[part])  # frozen CLIP shares these layers
+            x = self.vit.states_below(top, inputs[part])  # the frozen pass reuses these activations
             rows = first.expand(len(x), -1)
             states = top.norm(self.with_tokens(top, x, tokens, rows))
             pooled = [states[:, 0], states[:, 1:].mean(1)]
@@ -117,7 +119,7 @@ class MMRL(AnchoredMethod):
         return [F.normalize(feature, dim=-1) for feature in features]
 
     def image_features(self, images: Images) -> Tensor:
-        """Mixing the two features mixes their logits."""
+        """Interpolate the two features, which is equivalent to interpolating their logits."""
         usual, learned = self.encode_images(images)
         return usual.lerp(learned, self.options.token_share * self.on_trained_classes)
 
@@ -153,12 +155,12 @@ class Maps(nn.Module):
             self.up = nn.Parameter(torch.zeros(top.depth, top.width, rank))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """From [K, inputs] to [layers, K, W]."""
+        """Map tokens [K, inputs] to [layers, K, W]."""
         mapped = (self.weight @ tokens.T).mT + self.bias[:, None]
         return mapped + tokens @ self.down.mT @ self.up.mT if self.rank else mapped
 
 
 def _top(encoder: Encoder, first: int) -> Encoder:
-    """The frozen layers from `first` on, not copied."""
+    """Return an encoder that shares the frozen layers from `first` on."""
     layers = Transformer(list(encoder.transformer.blocks)[first:])
     return Encoder(layers, encoder.norm, encoder.projection.detach(), encoder.dtype)

@@ -17,7 +17,7 @@ from coopkit.trainers.parts.prompts import random_prompts
 
 @TRAINER_REGISTRY.register()
 class MSGCoOp(KgCoOp):
-    """KgCoOp with N contexts that are pushed apart, and with class descriptions as the guide."""
+    """KgCoOp with N contexts and a diversity loss. It is regularised towards the features of class descriptions."""
 
     @dataclass(frozen=True)
     class Config(KgCoOp.Config):
@@ -38,7 +38,7 @@ class MSGCoOp(KgCoOp):
         return semantic_anchors(self.clip, self.classes)
 
     def class_features(self) -> Tensor:
-        return super().class_features().mean(0)  # which averages the logits
+        return super().class_features().mean(0)  # equivalent to averaging the logits
 
     def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         features = self.encode_classes(self.ctx)  # [N, C, D]

@@ -22,13 +22,13 @@ from coopkit.utils.errors import ConfigError
 @dataclass(frozen=True)
 class PriorOptions:
     descriptions: str = ""  # filled from DATASET.DESCRIPTIONS
-    aggregate: Literal["auto", "mean", "merged", "max"] = "auto"  # auto: as its authors do
+    aggregate: Literal["auto", "mean", "merged", "max"] = "auto"  # auto uses the original authors' choice
 
 
 @dataclass(frozen=True)
 class WaffleOptions(PriorOptions):
     word_list: str = ""  # the authors' word_list.pkl, or a text file of words
-    waffle_count: int = option(15, minimum=1)  # pairs of a word item and a character item
+    waffle_count: int = option(15, minimum=1)  # the number of pairs of random words and random characters
     waffle_seed: int = option(0, minimum=0)  # the authors average the accuracy over 0 to 6
     waffle_concept: str = ""  # such as "land use"
     waffle_mixed: bool = False  # mix in the class's own descriptors
@@ -42,7 +42,7 @@ class Prior(Method):
     trainable = False
     uses_descriptions = True
     aggregate: ClassVar[str] = "mean"
-    reads: ClassVar[str] = ""  # the published file that it reads
+    reads: ClassVar[str] = ""  # the name of the published description file that it needs
 
     @classmethod
     def extend_cfg(cls, cfg: CfgNode) -> None:
@@ -66,12 +66,12 @@ class Prior(Method):
         return [[prompt] for prompt in self.classes.prompts()]
 
     def described(self, empty: list[str] | None) -> list[tuple[str, list[str]]]:
-        """Each class's name and descriptors. `empty` stands in for an empty list; None refuses one."""
+        """Return each class's name and descriptors. An empty list becomes `empty`, or is an error if that is None."""
         found = descriptors_of(self.classes.names, self.options.descriptions, allow_empty=empty is not None)
         return [(words, texts or empty or []) for words, texts in zip(self.classes.words, found, strict=True)]
 
     def class_features(self) -> Tensor:
-        """[C, D], or [C, J, D] for the best of J texts."""
+        """Return the features [C, D], or [C, J, D] if a class is scored by the best of its J texts."""
         how = self.aggregate if self.options.aggregate == "auto" else self.options.aggregate
         texts, truncate = self.texts(), bool(self.reads)
         if how == "max":

@@ -17,7 +17,7 @@ from coopkit.trainers.parts.guidance import teacher_logits
 
 @TRAINER_REGISTRY.register()
 class ProGrad(GuidedContextMethod):
-    """CoOp, without the part of the gradient that would move its predictions away from zero-shot CLIP's."""
+    """CoOp with the gradient projected so that it does not move the predictions away from zero-shot CLIP's."""
 
     @dataclass(frozen=True)
     class Config(GuidedContextMethod.Config):
@@ -57,7 +57,7 @@ class ProGrad(GuidedContextMethod):
         return logits, {"xe_loss": F.cross_entropy(logits, labels), "kl_loss": distillation}
 
     def total_loss(self, terms: dict[str, Tensor]) -> Tensor:
-        return terms["xe_loss"]  # the other term only gives a direction
+        return terms["xe_loss"]  # the KL term only gives the direction for the projection
 
     def backward(self, terms: dict[str, Tensor]) -> None:
         (general,) = torch.autograd.grad(terms["kl_loss"], self.ctx, retain_graph=True)

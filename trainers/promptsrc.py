@@ -18,7 +18,7 @@ from coopkit.trainers.parts.templates import SIXTY_TEMPLATES
 
 @TRAINER_REGISTRY.register()
 class PromptSRC(IVLP):
-    """IVLP, held near frozen CLIP's features and logits, and averaged over the epochs."""
+    """IVLP, regularised towards frozen CLIP's features and logits, with its parameters averaged over the epochs."""
 
     @dataclass(frozen=True)
     class Config(IVLP.Config):

@@ -30,7 +30,7 @@ class RPO(Method):
         clip = self.clip
         self.text_prompt = read_only_prompts(clip.text, self.options.k)
         self.img_prompt = read_only_prompts(self.vit, self.options.k)
-        texts = [fill(self.classes.template, name) for name in self.classes.names]  # with their underscores
+        texts = [fill(self.classes.template, name) for name in self.classes.names]  # RPO keeps underscores in names
         self.text_memory = clip.text.remember(clip.pack(texts))
 
     def class_features(self) -> Tensor:
@@ -41,5 +41,5 @@ class RPO(Method):
 
 
 def side_by_side(features: Tensor) -> Tensor:
-    """[N, K, D] to K unit features in a row, [N, K x D]."""
+    """Normalise the features [N, K, D] and concatenate them into [N, K x D]."""
     return F.normalize(features, dim=-1).flatten(1)

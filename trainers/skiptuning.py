@@ -16,7 +16,7 @@ from coopkit.engine.classes import PHOTO
 from coopkit.engine.options import option
 from coopkit.trainers.parts.layers import start_layer
 
-ONE_CLASS_BATCHES_FROM = 4  # shots
+ONE_CLASS_BATCHES_FROM = 4  # with at least this many shots, each batch holds images of a single class
 
 
 @TRAINER_REGISTRY.register()
@@ -29,7 +29,7 @@ class SkipTuning(Method):
         top_ratio: float = option(0.5, minimum=0)
         max_top: int = option(50, minimum=1)
         lambda_: float = option(0.3, minimum=1e-3)
-        half_weights: bool = False  # round to fp16 after each step, as the authors' weights are stored
+        half_weights: bool = False  # round to fp16 after each step, as the authors' code stores its weights in fp16
 
     section = "SKIP"
     checkpoint_name = "skip_tuning"
@@ -61,7 +61,7 @@ class SkipTuning(Method):
         return encoder.trainable_top(start_layer(self, encoder))
 
     def chances(self) -> Tensor:
-        """How likely each rank is to be kept, [C]: the first for certain, the others falling from 1 to 0."""
+        """Return the probability [C] of keeping the class at each rank: 1 for the top ranks, then decaying to 0."""
         options, count = self.options, len(self.classes)
         top = min(math.ceil(options.top_ratio * count), options.max_top, count)
         decay, floor = (-torch.linspace(0, 5, count - top) / options.lambda_).exp(), math.exp(-5 / options.lambda_)
@@ -74,9 +74,9 @@ class SkipTuning(Method):
         return F.normalize(self.vit.through(self.image_top, images.tokens), dim=-1)
 
     def sample_classes(self, image: Tensor, labels: Tensor) -> Tensor:
-        """The classes are chosen on the CPU, where their texts are packed.
+        """Return the classes to use in this step, on the CPU, where their texts are packed.
 
-        Only here does a step wait for the device.
+        This is the only place where a step synchronises with the device.
         """
         nearness = (image @ self.frozen_text.T).amax(0).index_fill(0, labels, torch.inf)
         both = torch.cat([nearness.argsort(descending=True, stable=True), labels]).cpu()
@@ -95,7 +95,10 @@ class SkipTuning(Method):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        """At the recipe's learning rate most updates vanish in fp16, and the published figures depend on that."""
+        """Round the weights to fp16, if HALF_WEIGHTS is set.
+
+        At the recipe's learning rate this erases most updates, and the published results depend on that.
+        """
         if not self.options.half_weights:
             return
         for module in self.modules():

@@ -12,11 +12,11 @@ from coopkit.trainers.parts.transduction import stata
 
 @TRAINER_REGISTRY.register()
 class StatA(AnchoredMethod):
-    """It uses no labels, and an image's prediction depends on the other images that are scored with it."""
+    """Transductive inference without labels. An image's prediction depends on the images that are scored with it."""
 
     @dataclass(frozen=True)
     class Config:
-        # This many images move a class halfway from its text feature to their mean.
+        # With this many images, a class's mean moves halfway from its text feature to the mean of the images.
         alpha: float = option(1.0, minimum=1e-6)
 
     needs = ("text",)

@@ -12,7 +12,7 @@ from coopkit.engine import TRAINER_REGISTRY
 from coopkit.engine.options import option
 from coopkit.trainers.parts.fitted import SCORED_AT_ONCE, Features, FittedMethod, balancing_weights
 
-RANGES = {  # its authors' upper bounds for the searches of beta and alpha, and their alpha during training
+RANGES = {  # the authors' upper bounds for the searches of beta and alpha, and their alpha during training
     "imagenet": (7, 3, 1.17),
     "caltech101": (12, 5, 3),
     "oxford_pets": (7, 3, 1.17),
@@ -25,7 +25,7 @@ RANGES = {  # its authors' upper bounds for the searches of beta and alpha, and 
     "eurosat": (12, 10, 2),
     "ucf101": (7, 3, 3),
 }
-OTHER_RANGES = (12, 10, 2)  # the medians of those
+OTHER_RANGES = (12, 10, 2)  # the medians of RANGES
 START_BETA = 1.0
 
 
@@ -53,7 +53,7 @@ class TipAdapter(FittedMethod):
         self.alphas, self.betas = _steps(options.alpha, most_alpha, 20), _steps(options.beta, most_beta, 200)
 
     def votes(self, cosines: Tensor, beta: Tensor | float) -> Tensor:
-        """From the cosines with the keys [B, N] to each class's sum, [B, C]."""
+        """Sum the affinities of each class's keys. Maps the cosines with the keys [B, N] to votes [B, C]."""
         affinities = self.key_weights * (beta * (cosines - 1)).exp()
         sums = affinities.new_zeros(cosines.shape[0], len(self.classes))
         return sums.scatter_add(1, self.key_labels.expand_as(affinities), affinities)
@@ -89,7 +89,7 @@ class TipAdapter(FittedMethod):
 
 @TRAINER_REGISTRY.register()
 class TipAdapterF(TipAdapter):
-    """Tip-Adapter with trained keys. The epochs take the views in turn, so that no image is encoded again."""
+    """Tip-Adapter with trained keys. The epochs cycle through the cached views, so no image is encoded again."""
 
     @dataclass(frozen=True)
     class Config(TipAdapter.Config):
@@ -127,5 +127,5 @@ class TipAdapterF(TipAdapter):
 
 
 def _steps(given: float | None, end: float, count: int) -> Tensor:
-    """The given value alone, or else `count` values from 0.1 up to, and not including, `end`."""
+    """Return the search grid: only `given` if it is set, or else `count` evenly spaced values in [0.1, end)."""
     return torch.tensor([0.1 + n * (end - 0.1) / count for n in range(count)] if given is None else [float(given)])

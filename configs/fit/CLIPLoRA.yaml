@@ -1,4 +1,4 @@
-# The recipe of `coopkit fit`, which limits the steps itself and takes an epoch to be one pass over the images.
+# The recipe of `coopkit fit`. An epoch is one pass over the images, and `fit` limits the number of steps itself.
 _BASE_: ../trainers/CLIPLoRA/default.yaml
 OPTIM:
   MAX_EPOCH: 100

@@ -1,2 +1,2 @@
-# The recipe of `coopkit fit`, which is tested on the classes that it trains on.
+# The recipe of `coopkit fit`, whose models are used on their training classes rather than on new ones.
 _BASE_: ../trainers/GPE/fewshot.yaml

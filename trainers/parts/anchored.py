@@ -8,7 +8,7 @@ from coopkit.engine import Method
 
 
 class AnchoredMethod(Method):
-    """Its class features are the frozen ones, unless a subclass learns its own."""
+    """A method that uses the frozen zero-shot class features, unless a subclass learns its own."""
 
     @cached_property
     def anchors(self) -> Tensor:

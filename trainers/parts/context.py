@@ -1,4 +1,4 @@
-"""Methods whose class texts hold learned vectors."""
+"""Methods that learn context vectors in the class prompts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from coopkit.engine.options import option, to_section
 from coopkit.trainers.parts.prompts import random_prompts
 from coopkit.utils.errors import ConfigError
 
-Position = Literal["end", "middle", "front"]  # of the class name
+Position = Literal["end", "middle", "front"]  # where the class name stands in the context
 
 
 class ContextMethod(Method):
@@ -23,15 +23,16 @@ class ContextMethod(Method):
     _context_keys: dict[str, Any] | None = None
 
     def keys_in_force(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """A phrase sets the length of the context, and a long context ignores its phrase."""
+        """Report the values in use: a phrase can override N_CTX, and a long context ignores CTX_INIT."""
         return {key: (self._context_keys or {}).get(key, value) for key, value in super().keys_in_force(keys).items()}
 
     def learn_context(
         self, length: int, phrase: str = "", covered: int = 0, *, per_class: bool = False, position: Position = "end"
     ) -> None:
-        """Without a phrase, the context starts at random.
+        """Create a context of `length` vectors, and pack the class prompts that use it.
 
-        With one, it starts as zeros and then the phrase's first `covered` tokens. Its other tokens stay frozen.
+        Without a phrase, the context is initialised at random. With one, it is initialised with zeros followed by the
+        phrase's first `covered` tokens, and the phrase's remaining tokens stay in the prompt as frozen text.
         """
         clip, count = self.clip, len(self.classes)
         phrase = _words(phrase)
@@ -57,12 +58,12 @@ class ContextMethod(Method):
             learned = [~m for m in range(first, first + length)]
             start, *tokens = clip.tokenize(f"{phrase} {name}.".lstrip(), learned=length - covered)
             rest = tokens[length:]
-            moved = min(len(clip.tokenizer(name)), len(rest) - 1)  # a name that was cut leaves the end token last
+            moved = min(len(clip.tokenizer(name)), len(rest) - 1)  # if the name was truncated, keep the end token last
             texts.append([start, *learned[:before], *rest[:moved], *learned[before:], *rest[moved:]])
         self.text = clip.pack(texts)
 
     def learn_words(self, phrase: str, length: int, *, per_class: bool = False, position: Position = "end") -> None:
-        """CoOp's rule: a vector for each word of the phrase, or else `length` random ones."""
+        """Create the context as CoOp does: one vector per word of the phrase, or else `length` random vectors."""
         words = len(_words(phrase).split())
         self.learn_context(words or length, phrase, words, per_class=per_class, position=position)
 
@@ -81,7 +82,7 @@ def _words(phrase: str) -> str:
 
 @dataclass(frozen=True)
 class LossKeys:
-    """LOSS.*. Only ProGrad reads any: NAME, T and LAMBDA."""
+    """The LOSS.* keys. Only ProGrad reads any of them, namely NAME, T and LAMBDA."""
 
     name: Literal["", "prograd"] = ""
     t: float = option(1.0, minimum=1e-6)

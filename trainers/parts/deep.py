@@ -1,4 +1,4 @@
-"""Deep prompts: learned tokens that are replaced on entering each of an encoder's first layers."""
+"""Deep prompts: learned tokens that are replaced with new ones at the input of each of an encoder's first layers."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from coopkit.engine import Method
 from coopkit.trainers.parts.context import ContextMethod
 from coopkit.trainers.parts.prompts import layer_prompts, random_prompts
 
-LONGEST_PHRASE = 4  # a longer context starts at random
+LONGEST_PHRASE = 4  # a context longer than this is initialised at random
 
 
 class DeepContextMethod(ContextMethod):
@@ -29,16 +29,16 @@ def visual_prompts(method: Method, length: int, depth: int) -> nn.Parameter:
 
 
 def prompted_features(method: Method, images: Images, prompts: Tensor) -> Tensor:
-    """Unit features [B, D] under visual prompts [depth, length, W]."""
+    """Return the normalised image features [B, D] with visual prompts [depth, length, W]."""
     return F.normalize(method.vit(images.tokens, prompts.unbind()), dim=-1) if len(prompts) else images.features
 
 
 def guided_features(method: Method, images: Images) -> list[Tensor]:
-    """The method's image features and class features, and frozen CLIP's image features."""
-    _ = images.tokens  # both passes over the images start from these
+    """Return the method's image features, its class features, and frozen CLIP's image features."""
+    _ = images.tokens  # computed before branching, because both image passes need them
     return in_parallel(lambda: method.image_features(images), method.class_features, lambda: images.features)
 
 
 def by_layer(encoder: str, first: str, prompts: list[Tensor]) -> dict[str, Tensor]:
-    """Each layer's prompts under their name in the checkpoints of VPT, IVLP and PromptSRC."""
+    """Name each layer's prompts as the original checkpoints of VPT, IVLP and PromptSRC do."""
     return {f"{encoder}.transformer.resblocks.{n}.VPT_shallow" if n else first: p for n, p in enumerate(prompts)}

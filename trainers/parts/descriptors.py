@@ -10,11 +10,11 @@ from coopkit.utils.pickles import read_pickle
 
 
 def descriptors_of(names: Sequence[str], file: str | Path, allow_empty: bool) -> list[list[str]]:
-    """Each class's list, found by name."""
+    """Return each class's descriptors from `file`, matched by class name."""
     content = read_descriptions(file)
     keys = match_names(names, list(content))
     found = [content[key] if key is not None and (content[key] or allow_empty) else None for key in keys]
-    # A class with a plain prompt among described ones would win or lose for that reason alone.
+    # A class that fell back to a plain prompt would be scored on a different scale from the described classes.
     if missing := [name for name, texts in zip(names, found, strict=True) if texts is None]:
         shown = ", ".join(map(repr, missing[:100])) + (" and more" if len(missing) > 100 else "")
         raise DataError(f"{file} does not cover {len(missing)} of the classes: {shown}. Add them under these names.")
@@ -22,7 +22,7 @@ def descriptors_of(names: Sequence[str], file: str | Path, allow_empty: bool) ->
 
 
 def clause(descriptor: str) -> str:
-    """DCLIP's rule. It looks at the first characters, so any word that begins with "a" counts as the article."""
+    """Turn a descriptor into a clause as DCLIP does. Any word that begins with "a" counts as the article."""
     if descriptor.startswith(("a", "used")):
         return f"which is {descriptor}"
     if descriptor.startswith(("has", "often", "typically", "may", "can")):

@@ -1,4 +1,4 @@
-"""The weights of several kernels, the ridge penalty and the weight of the class names, by marginal likelihood.
+"""Chooses the kernel weights, the ridge penalty and the weight of the text scores by marginal likelihood.
 
 The model is a Gaussian process on one-hot labels. Its mean is the text scores times a slope, and its covariance is a
 weighted sum of kernels plus noise. Priors keep the result sensible when there are few images.
@@ -9,30 +9,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-INTERCEPT = 10.0  # the prior variance of a class's bias, beside kernels of unit variance
-PENALTY = 0.05  # the prior's centre; each kernel's weight and the penalty may vary by a factor of about e
+INTERCEPT = 10.0  # the prior variance of a class's bias, relative to kernels of unit variance
+PENALTY = 0.05  # the penalty's prior median; it and the kernel weights may vary by a factor of about e
 SLOPE, SLOPE_DEVIATION = 1.5, 1.5
 ITERATIONS = 8
 
 
 @dataclass(frozen=True)
 class Mixture:
-    weights: Tensor  # of each kernel; they sum to 1
+    weights: Tensor  # one per kernel; they sum to 1
     penalty: float
     slope: float
-    flawless: bool = False  # whether it classifies each of the images rightly when that one is left out
+    flawless: bool = False  # whether the leave-one-out predictions are all correct
 
 
 def best_mixture(kernels: Tensor, shares: Tensor, targets: Tensor, text: Tensor) -> Mixture:
-    """From kernels [B, N, N] with their prior `shares` [B], and the one-hot targets and text scores, both [N, C].
+    """Fit the mixture to kernels [B, N, N] with prior `shares` [B], one-hot targets [N, C] and text scores [N, C].
 
-    With one image a class, nothing shows what varies within a class, so only the slope is fitted.
+    With one image per class, the within-class variance cannot be estimated, so only the slope is fitted.
     """
     count, classes = targets.shape
     kernels = torch.cat([kernels.double(), torch.eye(count)[None]])
     targets, text = (t.double() - t.double().mean(0) for t in (targets, text))
     centre = (torch.cat([shares / shares.sum(), torch.tensor([PENALTY])]) / classes).double().log()
-    precision = torch.linalg.inv(torch.eye(len(centre), dtype=torch.double) + 100)  # their common scale is free
+    # The prior precision of the log-variances. It leaves their common scale almost unconstrained.
+    precision = torch.linalg.inv(torch.eye(len(centre), dtype=torch.double) + 100)
     logs = centre
     for _ in range(ITERATIONS if count > classes else 1):
         variances = logs.exp()

@@ -18,15 +18,15 @@ from coopkit.utils.logs import log
 Features = tuple[Tensor, Tensor]  # unit features [N, D] and their labels [N]
 
 FOLDS = 4
-SCORED_AT_ONCE = 256  # validation images
+SCORED_AT_ONCE = 256  # the batch size for scoring validation images
 
 
 class FittedMethod(AnchoredMethod):
-    """Its buffer `settings` is chosen from a grid: on the validation images, or else by cross-validation."""
+    """Its hyperparameters, `settings`, are chosen by grid search on the validation images or by cross-validation."""
 
     @dataclass(frozen=True)
     class Config:
-        views: int = option(10, minimum=0)  # augmentations of each training image; 0 takes it as it is
+        views: int = option(10, minimum=0)  # augmented views of each training image; 0 means no augmentation
         alpha: float | None = option(None, minimum=0)  # the weight of the fitted logits; by default it is searched for
 
     needs = ("text",)
@@ -58,7 +58,7 @@ class FittedMethod(AnchoredMethod):
         raise NotImplementedError
 
     def predictions(self, features: Tensor) -> Tensor:
-        """The predicted labels [candidates, B] under each row of the grid."""
+        """Return the predicted labels [candidates, B] for each row of the grid."""
         raise NotImplementedError
 
     def untuned(self, views: Tensor) -> Tensor:
@@ -92,12 +92,12 @@ class FittedMethod(AnchoredMethod):
         log.info("%s: %s", ", ".join(f"{name} {value:.4g}" for name, value in named), how)
 
     def score(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each candidate's correct predictions, counted so that every class has the same weight."""
+        """Return each candidate's number of correct predictions, weighted so that all classes count equally."""
         correct = torch.cat([self.predictions(part) for part in features.split(SCORED_AT_ONCE)], dim=1) == labels
         return (correct * (balancing_weights(labels) if weights is None else weights)).sum(1).cpu()
 
     def cross_validate(self, train: Examples, views: Tensor) -> Tensor | None:
-        """Each candidate's score, or None if every class has a single image. All views of an image stay together."""
+        """Return each candidate's score, or None if every class has one image. An image's views share its fold."""
         folds = fold_numbers(train.labels)
         if folds.max() < 0:
             return None
@@ -110,24 +110,24 @@ class FittedMethod(AnchoredMethod):
         return torch.stack(scores).sum(0)
 
     def rows_among(self, trained: Sequence[str]) -> Tensor | None:
-        """Each class's place among the trained ones, or None if any class is unseen."""
+        """Return each class's index among the trained classes, or None if any class is unseen."""
         rows = trained_rows(self.classes.names, trained)
         return rows if (rows >= 0).all() else None
 
     def as_zero_shot(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """If any class is unseen, the fitted logits are dropped, since they could only favour the trained classes."""
+        """Turn off the fitted logits. With unseen classes present, they could only favour the trained classes."""
         log.warning("%s was not trained on all of these classes, so it scores them zero-shot.", type(self).__name__)
         return state | {"settings": torch.zeros_like(state["settings"])}
 
 
 def balancing_weights(labels: Tensor) -> Tensor:
-    """A weight [N] for each image that gives all classes the same total. With equal classes, every weight is 1."""
+    """Return image weights [N] that give every class the same total. They are all 1 if the classes are balanced."""
     _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
     return (len(labels) / (len(counts) * counts))[classes]
 
 
 def fold_numbers(labels: Tensor) -> Tensor:
-    """Assign each class's images to the folds in turn. A class's only image gets -1, and is never held out."""
+    """Spread each class's images evenly over the folds, at random. A class's only image gets -1 (never held out)."""
     folds = torch.full_like(labels, -1)
     for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
         if len(members) > 1:

@@ -21,13 +21,13 @@ ENSEMBLE = (  # the seven templates that CLIP's authors selected
 
 
 def template_anchors(backbone: Backbone, classes: Classes, templates: Sequence[str], normalize: bool = True) -> Tensor:
-    """Each class's mean feature over the templates, at unit length, [C, D]. `normalize` applies before the mean."""
+    """Return each class's normalised mean feature [C, D] over the templates. `normalize` applies before the mean."""
     ensembles = [[fill(template, words) for template in templates] for words in classes.words]
     return F.normalize(backbone.encode_ensembles(ensembles, normalize), dim=-1)
 
 
 def semantic_anchors(backbone: Backbone, classes: Classes) -> Tensor:
-    """The mean unit feature of each class's descriptions, at unit length, [C, D]."""
+    """Return each class's normalised mean feature [C, D] over its descriptions, or over templates if it has none."""
     descriptions = classes.descriptions or [[]] * len(classes)
     if bare := [name for name, texts in zip(classes.names, descriptions, strict=True) if not texts]:
         shown = ", ".join(bare[:5]) + (", ..." if len(bare) > 5 else "")

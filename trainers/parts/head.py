@@ -13,31 +13,32 @@ from coopkit.engine.trust.bursts import members
 from coopkit.trainers.parts.evidence import Mixture, best_mixture
 from coopkit.trainers.parts.least_squares import CHUNK, Regression, regress
 
-SCALE = 12.0  # from regression scores to logits
+SCALE = 12.0  # converts regression scores to logits
 TEXT_SHARPNESS, TEXT_CENTRING = 25.0, 0.75
-SAMPLE_CLASSES, SAMPLE_IMAGES = 30, 480  # on which the mixture is chosen
-WEAK_SLOPE, WITHOUT_NAMES = 1.0, 4.0  # where the names say little, the first block's prior share is so much larger
-# A further backbone is not worth its time if it gets less than this share of the mixture, or if the first one alone
-# makes no held-out error on so many images.
+SAMPLE_CLASSES, SAMPLE_IMAGES = 30, 480  # the approximate size of the sample on which the mixture is chosen
+# If the text slope is below WEAK_SLOPE, the first block's prior share is multiplied by WITHOUT_NAMES.
+WEAK_SLOPE, WITHOUT_NAMES = 1.0, 4.0
+# An additional backbone is dropped if it gets less than LEAST_SHARE of the mixture, or if the first backbone alone
+# makes no leave-one-out error on at least CONVINCING images.
 LEAST_SHARE, CONVINCING = 0.15, 40
 
 
 @dataclass(frozen=True)
 class Block:
-    """Some columns of the features. Each image's part of them has unit length."""
+    """A group of feature columns, which is normalised to unit length for each image."""
 
     columns: slice
-    share: float  # of the mixture, before any image is seen
+    share: float  # its prior weight in the mixture
     backbone: int
 
 
 @dataclass(frozen=True)
 class Data:
-    """N training images. The frames of a burst count as one image, and a fold is left out together."""
+    """N training images. The images of a burst together count as one, and each fold is held out as a whole."""
 
     features: Tensor  # [N, D]
     blocks: Sequence[Block]
-    cosines: Tensor  # [N, C], with the class names
+    cosines: Tensor  # [N, C], between the images and the class names
     labels: Tensor
     bursts: Tensor
     folds: Tensor
@@ -48,14 +49,14 @@ class Data:
 
     @cached_property
     def scale(self) -> Tensor:
-        """[D]: what gives each centred block a total variance of 1."""
+        """The factors [D] that give each centred block a total variance of 1."""
         squares = torch.stack([(part - self.mean).square().sum(0) for part in self.features.split(CHUNK)]).sum(0)
         variances = [squares[block.columns].sum() / max(len(self.labels) - 1, 1) for block in self.blocks]
         return self.by_column(torch.stack(variances).clamp(min=1e-8).rsqrt())
 
     @cached_property
     def text_bias(self) -> Tensor:
-        """[C]: removes most of the backbone's preference for some names on a whole domain."""
+        """Offsets [C] that remove most of the backbone's bias towards some class names in this domain."""
         return -TEXT_CENTRING * self.cosines.mean(0)
 
     def by_column(self, values: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ def text_scores(cosines: Tensor, text_bias: Tensor) -> Tensor:
 
 
 def choose_mixture(data: Data) -> Mixture:
-    """The weights of a further backbone that adds too little are all zero."""
+    """Choose the mixture on a sample. An additional backbone that contributes too little gets zero weights."""
     rows = _sample(data.labels, data.bursts)
     present, numbers = data.labels[rows].unique(return_inverse=True)
     text = text_scores(data.cosines[rows], data.text_bias)[:, present]
@@ -88,7 +89,7 @@ def choose_mixture(data: Data) -> Mixture:
 
 
 def fit_head(data: Data, mixture: Mixture) -> Regression:
-    """In logits. To those of a new image, add SCALE * mixture.slope * its `text_scores`."""
+    """Fit the head, scaled to logits. For a new image, add SCALE * mixture.slope * `text_scores` to its output."""
     count, classes = data.cosines.shape
     frames = data.bursts.bincount()[data.bursts].float()
     targets = text_scores(data.cosines, data.text_bias).mul_(-mixture.slope)
@@ -106,12 +107,15 @@ def _mixture(blocks: Sequence[Block], features: Tensor, targets: Tensor, text: T
     mixture = best_mixture(kernels, shares, targets, text)
     if mixture.slope >= WEAK_SLOPE and (text != text[0]).any():
         return mixture
-    shares[0] *= WITHOUT_NAMES  # what the names would have drawn from that block must come from the images
+    shares[0] *= WITHOUT_NAMES  # the names are uninformative, so this block must be learned from the images instead
     return best_mixture(kernels, shares, targets, text)
 
 
 def _sample(labels: Tensor, bursts: Tensor) -> Tensor:
-    """One frame of each burst, and of many images or classes an evenly spaced part. Single images come last."""
+    """Select one image per burst, and subsample evenly if there are many images or classes.
+
+    Classes with a single image are left out if enough other classes remain.
+    """
     (firsts,) = torch.where(bursts == torch.arange(len(bursts)))
     classes = [firsts[rows] for rows in members(labels[firsts])]
     if len(classes) > SAMPLE_CLASSES:
@@ -122,6 +126,6 @@ def _sample(labels: Tensor, bursts: Tensor) -> Tensor:
 
 
 def _balance(sizes: Tensor) -> Tensor:
-    """The height of each class's targets. A small class would otherwise score too low on every new image."""
+    """Return each class's target value. It is larger for small classes, which would otherwise score too low."""
     logs = sizes.clamp(min=1).log()
     return ((logs.mean() - logs) / 2).exp().clamp(0.5, 4).float()

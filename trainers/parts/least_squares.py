@@ -1,4 +1,4 @@
-"""Ridge regression, with each image's prediction from a fit without its fold, for the price of one fit."""
+"""Ridge regression that also gives out-of-fold predictions for all images, at the cost of a single fit."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,20 +10,22 @@ from torch import Tensor
 from coopkit.engine.trust.bursts import members
 from coopkit.trainers.parts.evidence import INTERCEPT
 
-RANK = 4096  # the weights lie in the span of so many images: exact up to that number, and linear in cost beyond it
+# The weights are restricted to the span of this many images. The fit is exact up to that number, and its cost is linear
+# beyond it.
+RANK = 4096
 CHUNK = 1024
 
 
 class Regression(NamedTuple):
-    weight: Tensor  # [D, C], on the features as they were given
+    weight: Tensor  # [D, C], for the original features, without centring or scaling
     bias: Tensor  # [C]
     held_out: Tensor  # [N, C]
 
 
 def regress(features: Tensor, mean: Tensor, scale: Tensor, targets: Tensor, noise: Tensor, folds: Tensor) -> Regression:
-    """Of `targets` [N, C] on (features - mean) * scale [N, D]. `noise` [N] is each image's penalty.
+    """Regress `targets` [N, C] on (features - mean) * scale [N, D]. `noise` [N] is each image's noise variance.
 
-    Images with the same number in `folds` [N] are left out together.
+    Images with the same value in `folds` [N] are held out together.
     """
     count = len(features)
     landmarks = features[torch.linspace(0, count - 1, min(count, RANK)).round().long()]
@@ -49,7 +51,7 @@ def regress(features: Tensor, mean: Tensor, scale: Tensor, targets: Tensor, nois
 
     held_out = torch.empty_like(targets)
     for batch in _batches(folds):
-        if len(rows := torch.cat(batch)) > RANK:  # one large fold, without which the fit is done again
+        if len(rows := torch.cat(batch)) > RANK:  # a single large fold: refit without it
             own_gram, own_cross = moments(rows)
             without = torch.linalg.solve(gram - own_gram, cross - own_cross)
             for part in rows.split(CHUNK):
@@ -66,7 +68,7 @@ def regress(features: Tensor, mean: Tensor, scale: Tensor, targets: Tensor, nois
 
 
 def _batches(folds: Tensor) -> Iterator[list[Tensor]]:
-    """Whole folds, together about a chunk of rows. A large fold comes alone."""
+    """Group whole folds into batches of at most CHUNK rows. A larger fold is a batch of its own."""
     batch: list[Tensor] = []
     size = 0
     for rows in members(folds):

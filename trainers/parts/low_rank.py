@@ -16,11 +16,11 @@ from coopkit.clip.kernels import Activation, Linear, activate, is_plain, plain_p
 from coopkit.clip.shards import own_part, sharing
 from coopkit.utils.hardware import to_device
 
-KEPT_BYTES = 2 << 30  # of the lower blocks' cached activations; those of further images are computed every time
+KEPT_BYTES = 2 << 30  # the limit on cached activations; those of further images are recomputed every time
 
 
 class LowRank(nn.Module):
-    """A frozen layer whose weight is W + up @ down. It starts as that layer, which it shares and does not save."""
+    """A linear layer with the weight W + up @ down, initially W. The frozen W is shared, and is not saved."""
 
     frozen: Linear
 
@@ -47,9 +47,9 @@ class LowRank(nn.Module):
 
 
 class TunedEncoder(nn.ModuleDict):
-    """A backbone's vision transformer, with an update beside every linear layer of the blocks from `first` on.
+    """A backbone's vision transformer, with a LoRA update on every linear layer of the blocks from `first` on.
 
-    Its parameters are the updates alone, by block and layer.
+    Its only parameters are the updates, keyed by block and layer.
     """
 
     encoder: LayeredEncoder
@@ -63,15 +63,15 @@ class TunedEncoder(nn.ModuleDict):
         self.kept: dict[bytes, Tensor] = {}
 
     def forward(self, images: Images, layers: Sequence[int] = (), keep: bool = False, share: float = 1) -> Encoded:
-        """The features, and the pooled tokens after so many blocks.
+        """Return the features, and the pooled tokens after each of the blocks in `layers`.
 
-        keep: these images will come again, so cache their activations below the first tuned block. That is not done
-        when a lower layer is pooled, nor on a GPU, which computes them faster than we can hash the images.
-        share: of the patch tokens, drawn at random, that go on through the tuned blocks.
+        keep: cache the activations below the first tuned block, because these images will be seen again. This is
+        ignored when a lower layer is pooled, and on a GPU, which computes them faster than we can hash the images.
+        share: the fraction of the patch tokens, chosen at random, that pass through the tuned blocks.
         """
         pixels, below = to_device(images.pixels, self.backbone.device), None
         if keep and self.backbone.device.type == "cpu" and min(layers, default=self.first) >= self.first:
-            own = range(len(images))[own_part(len(images))]  # the encoder reads no others in this process
+            own = range(len(images))[own_part(len(images))]  # this process encodes only these images
             states = torch.cat([self._states(images, n) for n in own])
             below = (self.first, F.pad(states, (0, 0, 0, 0, own.start, len(images) - own.stop)))
         if share < 1 and self.takes_fewer_tokens:
@@ -85,7 +85,7 @@ class TunedEncoder(nn.ModuleDict):
     @cached_property
     @torch.no_grad()
     def takes_fewer_tokens(self) -> bool:
-        """Blocks with rotary or relative positions need the whole grid of patches."""
+        """Whether patch tokens can be dropped. Blocks with rotary or relative positions need the whole grid."""
         pixels = torch.zeros(1, 3, *[self.backbone.image_size] * 2, device=self.backbone.device)
         with sharing(False), suppress(RuntimeError):
             self.encoder.encode(pixels, (), (self.first, self.encoder.states(pixels, self.first)[:, :-2]))
@@ -94,7 +94,7 @@ class TunedEncoder(nn.ModuleDict):
 
     @torch.no_grad()
     def _states(self, images: Images, n: int) -> Tensor:
-        """One image at a time, so that rounding cannot depend on the batch in which it first came."""
+        """Return one image's cached activations. It is encoded alone, so that rounding does not depend on the batch."""
         key = images.digests[n]
         if key in self.kept:
             return self.kept[key]
@@ -105,7 +105,7 @@ class TunedEncoder(nn.ModuleDict):
 
 
 def _some_tokens(states: Tensor, share: float) -> Tensor:
-    """The class token and any registers, which come before the square of patches, and a share of the patches."""
+    """Keep the class token, any register tokens, and a random fraction `share` of the patch tokens after them."""
     patches = math.isqrt(states.shape[1]) ** 2
     others = states.shape[1] - patches
     order = F.pad(torch.rand(len(states), patches), (others, 0), value=-1).argsort(dim=1, stable=True)

@@ -1,4 +1,4 @@
-"""Finding the classes that a model was trained on among those that it is asked about."""
+"""Matches the classes that a model is asked to score with those that it was trained on."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from coopkit.utils.text import name_key
 
 
 def trained_rows(names: Sequence[str], trained: Sequence[str]) -> Tensor:
-    """The place [C] of each of `names` among the `trained` ones, or -1 for an unseen class."""
+    """Return the index [C] of each of `names` in `trained`, or -1 for an unseen class."""
     rows = {key: row for row, key in enumerate(_keys(trained))}
     return torch.tensor([rows.get(key, -1) for key in _keys(names)])
 

@@ -35,5 +35,5 @@ def read_only_prompts(encoder: Encoder, count: int) -> nn.Parameter:
 
 
 def gaussian_weights(epochs: int, mean: float, std: float) -> Tensor:
-    """Weights [epochs] that sum to 1, with epochs counted from 1. In log space, so that they never all underflow."""
+    """Return Gaussian weights for epochs 1 to `epochs` that sum to 1. They are computed in log space for stability."""
     return (-((torch.arange(1, epochs + 1, dtype=torch.float64) - mean) ** 2) / (2 * std**2)).softmax(0)

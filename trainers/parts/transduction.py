@@ -17,11 +17,11 @@ SIMILARITIES_AT_ONCE = 1 << 24
 
 @torch.no_grad()
 def stata(features: Tensor, anchors: Tensor, log_probabilities: Tensor, alpha: float = 1.0) -> Tensor:
-    """Adapted log-probabilities [N, C], from unit features [N, D], unit class anchors [C, D] and a model's own [N, C].
+    """Return adapted log-probabilities [N, C], given normalised features [N, D] and class anchors [C, D].
 
-    Each class is a Gaussian with a diagonal covariance. It starts at its anchor, and moves towards the images that are
-    assigned to it: `alpha` images take it half of the way. An image's assignment combines the model's prediction, the
-    Gaussians, and the assignments of its nearest neighbours.
+    Each class is a Gaussian with a diagonal covariance. Its mean starts at its anchor and moves towards the images that
+    are assigned to it, reaching halfway with `alpha` images. An image's assignment combines the model's own
+    `log_probabilities` [N, C], the Gaussians, and the assignments of its nearest neighbours.
     """
     if not len(features):
         return log_probabilities

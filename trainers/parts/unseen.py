@@ -1,4 +1,4 @@
-"""Classes that a model has no images of, beside those that it was trained on."""
+"""Balances the logits of classes without training images against those of the trained classes."""
 
 import torch
 from torch import Tensor
@@ -7,10 +7,11 @@ DEVIATIONS, MOST_TAKEN, DOUBTFUL = 2.75, 0.005, 0.1
 
 
 def unseen_bias(trained: Tensor, unseen: Tensor) -> Tensor:
-    """What to add to the unseen classes' logits, so that they take next to none of the trained classes' images.
+    """Return the bias for the unseen classes' logits at which they capture almost none of the trained classes' images.
 
-    Both are [N]: for training images, the best held-out logit of a trained class and the best logit of an unseen one,
-    which is 0 where its name fits as well as a trained name. A name that fits worse takes only doubtful images.
+    Both arguments are [N], over the training images. `trained` is the best held-out logit of a trained class. `unseen`
+    is the best logit of an unseen class, which is 0 if its name matches the image as well as a trained name does. A
+    name that matches worse than that captures only low-confidence images.
     """
     lead = trained - unseen
     safe = lead.mean() - DEVIATIONS * (lead.std() if len(lead) > 1 else 0)

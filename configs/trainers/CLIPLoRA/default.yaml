@@ -1,4 +1,4 @@
-# One recipe for every dataset and protocol: ten epochs of 50 steps for each shot.
+# One recipe for every dataset and protocol: ten epochs, each with 50 steps per shot.
 DATALOADER:
   TRAIN_X:
     BATCH_SIZE: 32

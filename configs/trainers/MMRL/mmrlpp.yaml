@@ -1,4 +1,4 @@
-# MMRL++ on the base-to-new schedule. A dataset without a file of its own gets ImageNet's BETA and MMRL's LAMBDA.
+# MMRL++ on the base-to-new schedule. Datasets without their own file use ImageNet's BETA and MMRL's LAMBDA.
 _BASE_: base2new.yaml
 TRAINER:
   MMRL:
