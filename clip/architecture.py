@@ -35,7 +35,7 @@ class Tower:
     def __post_init__(self) -> None:
         attended = self.width if len(self.layers) == 1 else 32 * self.width
         if len(self.layers) not in (1, 4) or not 0 < min(self.layers) <= max(self.layers) <= 1000:
-            raise ValueError(f"there are {self.layers} layers")
+            raise ValueError(f"the layer counts {self.layers} are not valid")
         if self.heads < 1 or attended % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {attended}")
 
@@ -51,7 +51,7 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise ValueError("mean and std need three numbers each, and the latter above 0")
+            raise ValueError("mean and std need three numbers each, and std must be above 0")
 
 
 @dataclass(frozen=True)

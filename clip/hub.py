@@ -99,9 +99,9 @@ def _advice(error: Exception) -> str:
     if isinstance(error, OfflineModeIsEnabled):
         return f"it is not cached, and HF_HUB_OFFLINE is set. Unset that, {elsewhere}"
     if status in (401, 403, 404):
-        return f"it is unknown there, or closed to you ({status}). Check the name or path, or run `hf auth login`."
+        return f"it was not found, or you lack access ({status}). Check the name or path, or run `hf auth login`."
     if status:
         return f"the hub answered {status}. Try again later, {elsewhere}"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}. Set HF_HOME to a folder that you can write to and that has room."
-    return f"no connection, or it broke off ({type(error).__name__}). Connect and run again, {elsewhere}"
+    return f"no connection, or it was lost ({type(error).__name__}). Connect and run again, {elsewhere}"

@@ -95,7 +95,7 @@ class Images:
         Call this before reading `features`, so that both come from the same forward pass.
         """
         if not all(0 < layer <= self.backbone.depth for layer in layers):
-            raise ValueError(f"The backbone has {self.backbone.depth} blocks to pool, so not all of {list(layers)}.")
+            raise ValueError(f"Cannot pool the layers {list(layers)}: the backbone has {self.backbone.depth} blocks.")
         return self._encode(tuple(layers)).pooled
 
     def on(self, other: Backbone) -> Images:

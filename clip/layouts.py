@@ -39,7 +39,7 @@ def read_state(file: Path) -> dict[str, Tensor]:
     if isinstance(state, dict):
         state = state.get("state_dict", state.get("model_state_dict", state))  # a training checkpoint
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
-        raise ModelError(f"{file} holds no state dict. Save the model's state_dict(), best as safetensors.")
+        raise ModelError(f"{file} holds no state dict. Save the model's state_dict(), preferably as safetensors.")
     return {_WRAPPERS.sub("", name): t.detach() for name, t in state.items() if not name.endswith(_NOT_WEIGHTS)}
 
 

@@ -83,8 +83,8 @@ def read_weights(files: Files) -> Weights:
         if release:
             return _openai_release(tensors, fingerprint)
         raise ModelError(
-            f"{files.weights} is none of OpenAI's {', '.join(OPENAI_RELEASES.values())}, and tensors do not tell their "
-            f"activation or preprocessing. Put the model's {OPEN_CLIP.config} beside it, or transformers' "
+            f"{files.weights} is not one of OpenAI's {', '.join(OPENAI_RELEASES.values())}, so its activation and "
+            f"preprocessing are unknown. Put the model's {OPEN_CLIP.config} beside it, or transformers' "
             f"{TRANSFORMERS.config}, {TRANSFORMERS.preprocessing[-1]} and {TOKENIZER}."
         )
     check_shapes(tensors.all, architecture, files.weights, files.config)

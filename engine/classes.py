@@ -61,7 +61,7 @@ def classes_of(
     template = cfg.DATASET.PROMPT or own.get(dataset.config_name) or own.get("*") or dataset.template
     if "{}" not in template:
         if "_" not in template:
-            raise ConfigError(f"DATASET.PROMPT {template!r} has no place for the class name. Mark it with {{}}.")
+            raise ConfigError(f"DATASET.PROMPT {template!r} has no placeholder for the class name. Add {{}}.")
         template = template.replace("_", "{}")  # RPO's configs use "_" as the placeholder
     if shared := [repr(name) for name, count in Counter(dataset.classnames).items() if count > 1]:
         log.info("Classes that share a name are kept apart, and a tie goes to the first: %s", ", ".join(shared[:10]))

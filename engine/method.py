@@ -127,7 +127,7 @@ class Method(nn.Module):
         if not isinstance(self.clip.visual, VisionTransformer):
             raise ConfigError(
                 f"{type(self).__name__} works on the tokens and layers of a vision transformer, and this backbone is a "
-                "ResNet. Choose a ViT as MODEL.BACKBONE.NAME, or a method that leaves images alone, such as CoOp."
+                "ResNet. Choose a ViT as MODEL.BACKBONE.NAME, or a method with only text prompts, such as CoOp."
             )
         return self.clip.visual
 

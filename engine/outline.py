@@ -66,8 +66,8 @@ def _describe(method: nn.Module, name: str, module: nn.Module) -> dict[str, Any]
     attributes |= {key: None for key, value in (module._parameters | module._buffers).items() if value is None}
     if _layer_classes(method).get(type(module).__name__) is not type(module) or not is_plain(attributes):
         raise ConfigError(
-            f"{type(method).__name__} makes its module {name!r} from the training images, and a saved model could not "
-            "make it again. Make it in build_model, or compose it of the layers of torch.nn."
+            f"{type(method).__name__} creates its module {name!r} during training, and loading a saved model could "
+            "not recreate it. Create it in build_model, or build it from the layers of torch.nn."
         )
     return {"class": type(module).__name__, "attributes": attributes}
 

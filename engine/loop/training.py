@@ -141,7 +141,7 @@ class Training:
                     self.update.scaler.load_state_dict(state["scaler"])
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise RunError(
-                f"{self.callbacks.name} is not a resume point of this run. Remove it to train anew."
+                f"{self.callbacks.name} is not a resume point of this run. Remove it to train from the start."
             ) from error
         if not self.method.has_epochs:
             self.callbacks.resumed("the fitted model")
@@ -187,7 +187,9 @@ class Training:
         for epoch in range(first_epoch, self.epochs):
             batches = self._batches(epoch)
             if len(batches) != self.per_epoch:
-                raise RunError(f"{type(self.method).__name__}.batches must give equally many batches in every epoch.")
+                raise RunError(
+                    f"{type(self.method).__name__}.batches must return the same number of batches in every epoch."
+                )
             view, seen = epoch % self.method.views if self.method.views else epoch, set[int]()
             for index, batch in enumerate(batches):
                 again = () if seen.isdisjoint(batch) else (index,)  # a repeated image gets a new augmentation

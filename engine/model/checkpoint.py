@@ -82,7 +82,7 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         if not is_plain(self.extras, (Tensor,)):
-            raise ModelError(f"{path} could not be loaded again: its extras must be tensors and plain data.")
+            raise ModelError(f"Cannot save {path}: its extras must be tensors and plain data, or it would not load.")
         save_tensors(path, vars(self))
 
     def digest(self) -> str:
@@ -230,7 +230,7 @@ def find_checkpoint(model_dir: str | Path, epoch: int = 0) -> Path:
     saved = sorted(str(path.relative_to(folder)) for path in folder.glob("*/model*.pth.tar*"))
     if not saved:
         raise ModelError(f"{folder} holds no checkpoint. Give the --output-dir of a training run, and let that finish.")
-    missing = f"no checkpoint of epoch {epoch}" if epoch else "no one final model"
+    missing = f"no checkpoint of epoch {epoch}" if epoch else "no single final model"
     raise ModelError(
         f"{folder} has {missing}. Let its training finish, or choose with --load-epoch: {', '.join(saved)}."
     )

@@ -20,10 +20,10 @@ class ResumeFile(Callbacks):
             return None
         state = load_tensors(self.path)
         if not {"settings", "inputs"} <= state.keys():
-            raise RunError(f"{self.path} is not a resume point, and would be lost. Choose another output name.")
+            raise RunError(f"{self.path} is not a resume point, and would be overwritten. Choose another output name.")
         if differences := self.identity.differences(state["settings"], state["inputs"]):
             raise RunError(
-                f"{self.path} holds a stopped training that differs in {', '.join(differences)}. "
+                f"{self.path} holds an interrupted training run that differs in {', '.join(differences)}. "
                 "Choose another output name, or delete that file."
             )
         return state

@@ -86,7 +86,9 @@ class RunFolder:
         if not (self / IDENTITY).is_file():
             ours = (CONFIG, LOG, SHOTS, RESULTS, PREDICTIONS, TRAINING_STATE, EVALUATION_STATE, "*/model*.pth.tar*")
             if taken := [path for name in ours for path in self.path.glob(name)]:
-                raise RunError(f"{taken[0]} is not from a coopkit run, and would be lost. Choose another --output-dir.")
+                raise RunError(
+                    f"{taken[0]} is not from a coopkit run, and would be overwritten. Choose another --output-dir."
+                )
             return False
         read, stored = self.identity()["inputs"], self.settings()
         if not stored:

@@ -55,7 +55,7 @@ def test_unknown_and_empty_repositories(hub, tmp_path):
     hub.repositories["some/empty"] = tmp_path
     for name, cause in {
         "some/empty": "holds no model",
-        "some/typo": "unknown there",
+        "some/typo": "not found, or you lack access",
         "my photos/clip": "Check",
     }.items():
         with pytest.raises(ModelError, match=cause):

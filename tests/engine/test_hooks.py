@@ -142,7 +142,7 @@ def test_such_a_run_continues_in_a_fresh_instance(make_trainer, monkeypatch, tmp
 
 def test_a_module_that_could_not_be_loaded_is_refused_before_training(make_trainer, monkeypatch):
     monkeypatch.setattr(Shifted, "start", lambda self, _: setattr(self, "layer", nn.TransformerEncoderLayer(4, 1)))
-    with pytest.raises(coopkit.ConfigError, match="Make it in build_model"):
+    with pytest.raises(coopkit.ConfigError, match="Create it in build_model"):
         make_trainer("Shifted").run()
 
 
