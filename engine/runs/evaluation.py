@@ -10,7 +10,6 @@ from typing import Any
 from coopkit.datasets import Datum
 from coopkit.engine.loop import training
 from coopkit.engine.model.model import Model
-from coopkit.engine.model.scoring import Scorer  # noqa: F401
 from coopkit.engine.processes import from_leader, leads
 from coopkit.engine.steps import Decide, Decision
 from coopkit.utils.digests import digest_of
