@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from yacs.config import CfgNode
 
 from coopkit.engine import Method
 from coopkit.engine.options import option, to_section
+from coopkit.trainers.parts.anchored import AnchoredMethod
 from coopkit.trainers.parts.prompts import random_prompts
 from coopkit.utils.errors import ConfigError
 
@@ -91,7 +91,7 @@ class LossKeys:
     alpha: float = 0.0
 
 
-class GuidedContextMethod(ContextMethod):
+class GuidedContextMethod(ContextMethod, AnchoredMethod):
     """A context that is regularised by frozen CLIP, with the config keys that ProGrad, KgCoOp and MSGCoOp share."""
 
     @dataclass(frozen=True)
@@ -108,8 +108,3 @@ class GuidedContextMethod(ContextMethod):
     def extend_cfg(cls, cfg: CfgNode) -> None:
         super().extend_cfg(cfg)
         cfg.LOSS = to_section(LossKeys)
-
-    @cached_property
-    def anchors(self) -> Tensor:
-        """Frozen CLIP's class features [C, D], which only training needs."""
-        return self.clip.encode_text(self.classes.prompts())
