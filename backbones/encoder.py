@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from coopkit.backbones.acceleration import Kernels
-from coopkit.backbones.pretrained import Pretrained
 from coopkit.clip.encoder import Chunked
 from coopkit.clip.kernels import Linear, is_plain
 from coopkit.clip.pooling import pool
@@ -49,12 +48,20 @@ class LibraryEncoder(Chunked):
 
     least_chunk = 8
 
-    def __init__(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
-        self.run, self.dtype = pretrained.encode, dtype
+    def __init__(
+        self,
+        run: Callable[[Tensor], Tensor],
+        parts: Sequence[nn.Module],
+        image_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """`run` computes features [B, D] from pixels, by means of the modules `parts`."""
+        self.run, self.dtype = run, dtype
         self.kernels = Kernels(device, dtype)
         self.substitutes: Mapping[Linear, nn.Module] = {}
-        blocks = _largest_stack([part.to(device) for part in pretrained.vision])
-        pixels = torch.zeros(1, 3, pretrained.image_size, pretrained.image_size, device=device)
+        blocks = largest_stack([part.to(device) for part in parts])
+        pixels = torch.zeros(1, 3, image_size, image_size, device=device)
         with _watching(blocks) as calls:
             last_block: set[Tensor] = set(blocks[-1].parameters()) if blocks else set()
             features = self.kernels.survey(lambda: self.run(pixels), last_block)
@@ -129,7 +136,7 @@ def _through(forward: Callable[..., Any], number: int, extras: int | None, x: Te
     return output
 
 
-def _largest_stack(parts: Sequence[nn.Module]) -> list[nn.Module]:
+def largest_stack(parts: Sequence[nn.Module]) -> list[nn.Module]:
     """Find the list of modules of one type that has the most parameters."""
     lists = [inner for part in parts for inner in part.modules() if isinstance(inner, nn.ModuleList | nn.Sequential)]
     stacks = [stack for stack in lists if len(set(map(type, stack))) == 1]

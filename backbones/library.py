@@ -1,7 +1,8 @@
 """A backbone whose architecture comes from transformers, open_clip or timm."""
 
 import json
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -14,6 +15,7 @@ from coopkit.backbones.acceleration import Kernels
 from coopkit.backbones.cache import FeatureCache
 from coopkit.backbones.encoder import LibraryEncoder
 from coopkit.backbones.pretrained import Pretrained, Tokenize, loading
+from coopkit.backbones.recording import record, replayed
 from coopkit.backbones.sources import Source
 from coopkit.clip import int8
 from coopkit.clip.layouts import read_state
@@ -25,6 +27,7 @@ from coopkit.utils.generator import GENERATOR_LOCK
 LOADERS = {"transformers": from_transformers.load, "open_clip": from_open_clip.load, "timm": from_timm.load}
 TEXTS_AT_ONCE = {"cpu": 32}
 GPU_TEXTS_AT_ONCE = 256
+SUMMARIES_MEGABYTES = 16  # the attributes and the recording of one backbone take about 40 kB
 
 
 class Loaded:
@@ -35,44 +38,62 @@ class Loaded:
 
     def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
         self.source, self.device, self.dtype = source, device, dtype
-        self._image_side: tuple[Pretrained, LibraryEncoder] | None = None
+        self._model: Pretrained | None = None
+        self._encoder: LibraryEncoder | None = None
         self._text_side: tuple[Tokenize, Kernels] | None = None
-        self._facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}  # the backbone's attributes
+        cache, key = FeatureCache(SUMMARIES_MEGABYTES, "backbones"), source.stamp.encode()
+        if stored := cache.read([key]):
+            self.facts, self._recording = json.loads(stored[key])
+        else:
+            self._inspect()
+            cache.write({key: json.dumps([self.facts, self._recording]).encode()})
 
-    def image_side(self) -> tuple[Pretrained, LibraryEncoder]:
-        """transformers and open_clip leave the weights mapped to their file, where they are read only if used."""
+    def _inspect(self) -> None:
+        """Find the attributes and record the image encoder. After that, only texts need the library."""
+        states = [read_state(file) for file in self.source.weights]  # which explains a damaged file
+        samples = sorted(sample_digest(t) for state in states for t in state.values() if t.is_floating_point())
+        model = self.model()
+        with loading(self.source):
+            self._recording = record(model, ChainMap(*states))
+        self.facts = vars(model.preprocessing) | {
+            "fingerprint": sha256(b"".join(samples)).hexdigest()[:16],
+            "image_size": model.image_size,
+            "logit_scale": model.text.logit_scale if model.text else 1.0,
+            "logit_bias": model.text.logit_bias if model.text else 0.0,
+        }
+        encoder = self.encoder()
+        self.facts |= {name: getattr(encoder, name) for name in ("feature_size", "depth", "width")}
+        self.facts["offers"] = ["text"] * bool(model.text) + ["layers"] * bool(encoder.depth)
+        if self._recording and not model.text:
+            self._model = None
+
+    def model(self) -> Pretrained:
+        """The library's own model. transformers and open_clip map its weights, which are then read only if used."""
         with GENERATOR_LOCK:
-            if self._image_side is None:
+            if self._model is None:
                 with loading(self.source):
-                    pretrained = LOADERS[self.source.library](self.source)
-                    pretrained.model.eval().requires_grad_(False)
-                    self._image_side = pretrained, LibraryEncoder(pretrained, self.device, self.dtype)
-            return self._image_side
+                    self._model = LOADERS[self.source.library](self.source)
+                    self._model.model.eval().requires_grad_(False)
+            return self._model
 
-    def facts(self, cache: FeatureCache | None) -> dict[str, Any]:
-        """The backbone's attributes. With them and its features in the cache, a run needs no library and no weights."""
-        key = f"facts {self.source.stamp}".encode()
-        if cache and (stored := cache.read([key])):
-            return json.loads(stored[key])
-        if not self._facts:
-            states = [read_state(file) for file in self.source.weights]  # which explains a damaged file
-            samples = sorted(sample_digest(t) for state in states for t in state.values() if t.is_floating_point())
-            pretrained, encoder = self.image_side()
-            self._facts = vars(pretrained.preprocessing) | {
-                "fingerprint": sha256(b"".join(samples)).hexdigest()[:16],
-                "offers": ["text"] * bool(pretrained.text) + ["layers"] * bool(encoder.depth),
-                "image_size": pretrained.image_size,
-                **{name: getattr(encoder, name) for name in ("feature_size", "depth", "width")},
-                "logit_scale": pretrained.text.logit_scale if pretrained.text else 1.0,
-                "logit_bias": pretrained.text.logit_bias if pretrained.text else 0.0,
-            }
-        if cache:
-            cache.write({key: json.dumps(self._facts).encode()})
-        return self._facts
+    def encoder(self) -> LibraryEncoder:
+        """A recording is used whenever there is one, so that results do not depend on what the cache held."""
+        with GENERATOR_LOCK:
+            if self._encoder is None:
+                with loading(self.source):
+                    run: Callable[[Tensor], Tensor]
+                    if self._recording:
+                        run = module = replayed(self._recording, ChainMap(*map(read_state, self.source.weights)))
+                        parts = [module]
+                    else:
+                        run, parts = self.model().encode, self.model().vision
+                    self._encoder = LibraryEncoder(run, parts, self.facts["image_size"], self.device, self.dtype)
+            return self._encoder
 
     @torch.no_grad()
     def encode_text(self, texts: Sequence[str], truncate: bool) -> Tensor:
-        pretrained, _ = self.image_side()
+        pretrained = self.model()
         assert pretrained.text
         with GENERATOR_LOCK:
             if self._text_side is None:
@@ -96,21 +117,21 @@ class Loaded:
 
     def free_text(self) -> None:
         with GENERATOR_LOCK:
-            if self._image_side and self._text_side:
-                self._text_side, (pretrained, _) = None, self._image_side
-                for part in pretrained.model.children():
-                    if part not in pretrained.vision:
+            if self._model and self._text_side:
+                self._text_side = None
+                for part in self._model.model.children():
+                    if self._recording or part not in self._model.vision:
                         part.cpu()
 
 
 class LibraryBackbone:
-    """A `Backbone`."""
+    """The `Backbone` interface for a model from a library."""
 
     def __init__(self, name: str, loaded: Loaded, truncate: bool, cache: FeatureCache | None) -> None:
         self.name, self.truncates = name, truncate
         self.device, self.dtype, self.stamp = loaded.device, loaded.dtype, loaded.source.stamp
         self._loaded, self.cache = loaded, cache
-        facts = loaded.facts(cache)
+        facts = loaded.facts
         self.fingerprint, self.offers = facts["fingerprint"], frozenset(facts["offers"])
         self.image_size, self.interpolation, self.resize = facts["image_size"], facts["interpolation"], facts["resize"]
         self.mean, self.std = tuple(facts["mean"]), tuple(facts["std"])
@@ -119,7 +140,7 @@ class LibraryBackbone:
 
     @property
     def visual(self) -> LibraryEncoder:
-        return self._loaded.image_side()[1]
+        return self._loaded.encoder()
 
     def encode_text(self, texts: Sequence[str], normalize: bool = True, truncate: bool = False) -> Tensor:
         if "text" not in self.offers:

@@ -23,7 +23,7 @@ def load_backbone(
     """The backbone of that name, path or repository id. Calls that follow each other in one process share its weights.
 
     truncate: cut a text that is too long, rather than refuse it.
-    cache: where a library's model keeps its sizes and its text features, to spare later runs from loading it.
+    cache: where a library's model keeps its text features, so that later runs need not load its text encoder.
     """
     try:
         clip = load_clip(name, device, dtype, truncate)

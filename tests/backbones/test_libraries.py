@@ -216,7 +216,7 @@ def test_open_clip_with_a_text_encoder_and_tokenizer_from_other_folders(tmp_path
 
     (bert / "config.json").write_text('{"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}')
     with pytest.raises(ModelError, match="run code"):
-        load_backbone(str(tmp_path), dtype=torch.bfloat16)
+        load_backbone(str(tmp_path), dtype=torch.bfloat16).encode_text(TEXTS)
 
 
 def tuned(backbone, first=1):
