@@ -1,1 +1,1 @@
-"""Plumbing that every layer shares: errors, files and registries."""
+"""Utilities shared by every layer: errors, files, images, logging and registries."""

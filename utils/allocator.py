@@ -1,4 +1,4 @@
-"""The C library's memory allocator."""
+"""Tuning glibc's memory allocator for training."""
 
 import ctypes
 import platform
@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
-LARGEST_BLOCK = 32 << 20  # that glibc takes from its heap once it has seen such blocks; it trims at twice that
+LARGEST_BLOCK = 32 << 20  # the largest mmap threshold that glibc picks by itself; its trim threshold is twice that
 _users = 0
 
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """glibc would hand each step's activations back to the system, and fault them in again page by page.
+    """Make glibc keep freed memory for reuse inside this context.
 
-    That takes a sixth of a training step. The settings hold for the whole process, and glibc never returns to adjusting
-    them itself, so only commands use this. Library calls leave the allocator alone.
+    By default glibc returns each step's activations to the system, and the resulting page faults take a sixth of a
+    training step. The settings apply to the whole process and permanently turn off glibc's automatic tuning, so only
+    the command line uses this. Library calls leave the allocator alone.
     """
     global _users
     if platform.libc_ver()[0] != "glibc":

@@ -1,4 +1,4 @@
-"""Converting pictures from their embedded colour profile to sRGB, which the backbones were trained on."""
+"""Converting images from their embedded colour profile to sRGB, which the backbones were trained on."""
 
 import io
 from functools import lru_cache
@@ -12,7 +12,7 @@ LEVELS = range(0, 256, 17)
 
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """In RGB. Like a viewer, this ignores a profile that is damaged, or that is made for another kind of picture."""
+    """Convert to sRGB. Like an image viewer, ignore a profile that is damaged or made for another colour space."""
     if image.mode not in MODES.values():
         image = image.convert("RGB")
     if isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
@@ -22,7 +22,10 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 @lru_cache(maxsize=32)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None also for the many variants of sRGB itself, whose conversion would only cost time and add rounding."""
+    """Return the transform to sRGB, or None if the profile is unusable or is itself a variant of sRGB.
+
+    Converting from such a variant would only cost time and add rounding errors.
+    """
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if MODES.get(source.profile.xcolor_space.strip()) != mode:

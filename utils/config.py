@@ -15,7 +15,7 @@ from coopkit.utils.files import read_yaml
 
 Settings = dict[str, Any]  # dotted keys to values
 
-RETIRED_KEYS = {"TRAINER.QUICKTUNE.UNSEEN_STRENGTH"}  # the models and run folders of 0.1.0 hold these
+RETIRED_KEYS = {"TRAINER.QUICKTUNE.UNSEEN_STRENGTH"}  # still present in models and run folders saved by 0.1.0
 KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", tuple: "a list"}
 
 
@@ -30,7 +30,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def read_settings(file: str | Path, _inheriting: tuple[Path, ...] = ()) -> Settings:
-    """The settings of a YAML file, on top of those of the file that its `_BASE_` key names."""
+    """Read the settings of a YAML file, merged over those of the file named by its `_BASE_` key."""
     path = Path(file).expanduser().resolve()
     tree = read_yaml(path, "config file")
     if path in _inheriting:
@@ -46,7 +46,7 @@ def without_retired(stored: Settings) -> Settings:
 
 
 def merge(cfg: CfgNode, settings: Settings) -> None:
-    """Set existing keys. Text is read as a Python literal wherever the key does not take text."""
+    """Set existing keys. A string is parsed as a Python literal unless the key takes a string."""
     known = flatten(cfg)
     for key, value in settings.items():
         if key not in known:
@@ -83,7 +83,7 @@ def _convert(key: str, given: Any, current: Any) -> Any:
         elif isinstance(current, tuple):
             if isinstance(value, tuple | list):
                 return tuple(map(_literal, value))
-        elif value is None:  # whether this key may be None is for its owner to say
+        elif value is None:  # the method that owns the key checks whether None is allowed
             if current is None or key.startswith("TRAINER."):
                 return None
         elif number:

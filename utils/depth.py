@@ -1,21 +1,21 @@
-"""Scaling pictures with more than 8 bits a channel to 8 bits, by one rule for files and arrays."""
+"""Scaling images with more than 8 bits per channel to 8 bits, in the same way for files and arrays."""
 
 import math
 
 import numpy as np
 from PIL import Image
 
-WHITES = (255, 1023, 4095, 16383, 65535)  # of 8, 10, 12, 14 and 16 bits
+WHITES = (255, 1023, 4095, 16383, 65535)  # the white levels of 8, 10, 12, 14 and 16 bits
 NO_DATA = (-99999, -32768, -32767, -9999, -999, 9999, 32767, 65535, 99999)
-HUGE = 1e9  # the largest number of a 32-bit type marks missing data too
-OUTLIERS = 0.001  # the share of the values at each end that may be hot or dead pixels
+HUGE = 1e9  # larger magnitudes, such as the maximum of a 32-bit type, also mark missing data
+OUTLIERS = 0.001  # the fraction of values ignored at each end of the range, as possible hot or dead pixels
 OVERSHOOT = 0.1  # resampling and filters push floats a little beyond their range
-FAINT = 1 / 64  # floats that all stay below it are taken to be in some other unit
+FAINT = 1 / 64  # floats that all stay below this are assumed not to be on a scale from 0 to 1
 SAMPLE_PIXELS = 2**20
 
 
 def to_8_bits(values: np.ndarray) -> Image.Image:
-    """`values` is [H, W] or [H, W, C]. Of 2 or 4 channels, the last is alpha, which has a range of its own."""
+    """Convert [H, W] or [H, W, C] values. With 2 or 4 channels, the last is alpha and is scaled separately."""
     values = np.atleast_3d(values)
     parts = [values[..., :-1], values[..., -1:]] if values.shape[2] in (2, 4) else [values]
     pixels = values if values.dtype == np.uint8 else np.concatenate([_scaled(part) for part in parts], axis=2)
@@ -23,10 +23,10 @@ def to_8_bits(values: np.ndarray) -> Image.Image:
 
 
 def value_range(values: np.ndarray) -> tuple[float, float]:
-    """The values of black and white.
+    """Estimate the black and white levels, which image files do not record.
 
-    A file does not say what they are. This takes the first usual range that holds the picture, so that a dark picture
-    stays darker than a bright one. Only a picture that fits no usual range is stretched over its own.
+    This picks the smallest common range that contains the values, so that a dark image stays darker than a bright one.
+    An image is stretched to its own minimum and maximum only if no common range fits.
     """
     sample, floats = _valid_sample(values), values.dtype.kind == "f"
     if not sample.size or values.dtype.kind == "b":
@@ -37,7 +37,7 @@ def value_range(values: np.ndarray) -> tuple[float, float]:
         return 0, WHITES[-1]
     slack = OVERSHOOT if floats else 0
     white = next((white for white in (*[1] * floats, *WHITES) if high <= white * (1 + slack)), None)
-    if white is None or (floats and high < (FAINT if white == 1 else white / 16)):  # it would be all but black
+    if white is None or (floats and high < (FAINT if white == 1 else white / 16)):  # the image would be almost black
         return low, high
     if low >= -OVERSHOOT * white:
         return 0, white
@@ -49,7 +49,8 @@ def _valid_sample(values: np.ndarray) -> np.ndarray:
     sample = values[::step, ::step].astype(np.float64).ravel()
     sample = sample[(abs(sample) < HUGE) & ~np.isin(sample, NO_DATA)]
     negative = sample[sample < 0]
-    return sample[sample >= 0] if negative.size and not np.ptp(negative) else sample  # such as -1 for missing data
+    # A single negative value, such as -1, marks missing data.
+    return sample[sample >= 0] if negative.size and not np.ptp(negative) else sample
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:

@@ -23,9 +23,9 @@ def digest_of(value: object) -> str:
 
 
 def file_digests(paths: Sequence[str]) -> list[str]:
-    """A digest of each file's bytes, or "" where those cannot be read.
+    """Return a digest of each file's contents, or "" for a file that cannot be read.
 
-    A file is read again only when its inode, size, modification time or change time is new.
+    Digests are cached. A file is read again only if its inode, size, modification time or change time differs.
     """
     folders: dict[str, dict[str, str]] = {}
     for path in paths:
@@ -40,7 +40,10 @@ def file_digests(paths: Sequence[str]) -> list[str]:
 
 
 def _in_folder(folder: str, files: dict[str, str], pool: ThreadPoolExecutor) -> dict[str, str]:
-    """By path, for `files` that are given by name. A damaged cache or a full disk only costs time."""
+    """Return the digests of one folder's files by path. `files` maps their names to their paths.
+
+    A damaged cache or a full disk is not an error: the files are simply read again.
+    """
     store = cache_dir() / "digests" / f"{digest_of(Path(folder).absolute())}.json"
     known: dict[str, tuple[str, str]] = {}
     with suppress(DataError, AttributeError, TypeError, ValueError):

@@ -1,11 +1,11 @@
-"""Errors that a user can fix. Commands print their message alone, without a traceback."""
+"""Errors that a user can fix. Commands print only the message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class CoopkitError(Exception):
-    """Bad input or a failed outside part. The message names the cause and the fix."""
+    """Bad input, or the failure of something outside coopkit. The message names the cause and the fix."""
 
 
 class ConfigError(CoopkitError):
@@ -21,11 +21,11 @@ class ModelError(CoopkitError):
 
 
 class RunError(CoopkitError):
-    """A run that cannot start or go on, or a result that cannot be written."""
+    """A run that cannot start or continue, or a result that cannot be written."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ConfigError:
-    """The error for a name that is not among `known`, with the nearest one."""
+    """Return the error for a name that is not in `known`, with a suggestion of the closest match."""
     by_lower_case = {other.lower(): other for other in sorted(known)}
     nearest = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
     message = f"Unknown {kind} {name!r}."

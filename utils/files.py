@@ -1,4 +1,4 @@
-"""Reading users' text files, and writing files so that a crash never leaves half of one."""
+"""Reading users' text files, and writing files atomically."""
 
 import json
 import os
@@ -16,15 +16,16 @@ from coopkit.utils.errors import DataError, RunError
 
 
 def cache_dir() -> Path:
-    """The folder for files that coopkit can always make again: $COOPKIT_CACHE, or ~/.cache/coopkit."""
+    """Return the folder for files that coopkit can always recreate: $COOPKIT_CACHE, or ~/.cache/coopkit."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "coopkit"
     return Path(os.environ.get("COOPKIT_CACHE") or default).expanduser()
 
 
 def read_text(path: str | Path, what: str = "file", kind: str = "") -> str:
-    """The text of a UTF-8 file, with any line ends and with or without a byte-order mark.
+    """Read a UTF-8 file with any line endings, with or without a byte-order mark.
 
-    The limit on its size is that of `kind`, or else of `what`. Files that a run wrote have none.
+    `what` names the file in messages. `kind`, which defaults to `what`, selects the size limit in `limits.MAX_BYTES`.
+    Kinds that are not listed there, such as the files written by a run, have no limit.
     """
     kind = kind or what
     try:
@@ -32,7 +33,7 @@ def read_text(path: str | Path, what: str = "file", kind: str = "") -> str:
             if kind not in limits.MAX_BYTES:
                 return file.read()
             limits.check_size(path, os.fstat(file.fileno()).st_size, kind)
-            text = file.read(limits.MAX_BYTES[kind] + 1)  # a pipe does not tell its size
+            text = file.read(limits.MAX_BYTES[kind] + 1)  # a pipe does not report its size
     except OSError as error:
         raise DataError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
@@ -44,7 +45,7 @@ def read_text(path: str | Path, what: str = "file", kind: str = "") -> str:
 
 
 def read_json(path: str | Path, what: str = "file", unique: bool = False) -> Any:
-    """With `unique`, a key that an object has twice is an error. Otherwise the last one wins."""
+    """Read a JSON file. With `unique`, a key repeated with another value is an error; otherwise the last value wins."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
@@ -66,7 +67,7 @@ def read_yaml(path: str | Path, what: str = "file") -> dict[str, Any]:
     try:
         _check_yaml(text, loader, f"The {what} {path}")
         tree = yaml.load(text, loader) or {}
-    except (yaml.YAMLError, ValueError) as error:  # the latter for a date such as 2024-13-01
+    except (yaml.YAMLError, ValueError) as error:  # ValueError comes from an invalid date such as 2024-13-01
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         hint = " Indent with plain spaces, not tabs or no-break spaces." if {"\t", "\xa0"} & set(text) else ""
         raise DataError(f"The {what} {path} is not valid YAML: {cause}.{hint}") from error
@@ -76,14 +77,14 @@ def read_yaml(path: str | Path, what: str = "file") -> dict[str, Any]:
 
 
 def _check_yaml(text: str, loader: Any, file: str) -> None:
-    """PyYAML drops the first of two equal keys, and sets no bounds: deep nesting crashes the process."""
+    """Reject duplicate keys, which PyYAML silently drops, and oversized documents. Deep nesting crashes PyYAML."""
     depth = 0
     for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > limits.MAX_YAML_DEPTH:
             raise DataError(f"{file} is nested more than {limits.MAX_YAML_DEPTH} deep. Check its brackets.")
     nodes = [yaml.compose(text, loader)]
-    for node in nodes:  # grows on the way, and holds what an alias stands for once for each use
+    for node in nodes:  # the list grows during the loop, and an alias is expanded each time it is used
         if isinstance(node, yaml.SequenceNode):
             nodes += node.value
         elif isinstance(node, yaml.MappingNode):
@@ -101,9 +102,9 @@ def _check_yaml(text: str, loader: Any, file: str) -> None:
 
 @contextmanager
 def atomic_write(path: str | Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` only once it is whole and, if `durable`, on disk.
+    """Open a binary file that replaces `path` only once it is complete and, if `durable`, synced to disk.
 
-    It has the permissions of the file that it replaces, from before its first byte.
+    It gets the permissions of the file it replaces before anything is written to it.
     """
     path = Path(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -121,7 +122,7 @@ def atomic_write(path: str | Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Makes the folder of `path`, and explains a failure to write there."""
+    """Create the parent folder of `path`, and turn an OSError inside this context into a RunError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -137,7 +138,7 @@ def create_like(path: Path, model: Path) -> BinaryIO:
         return path.open("xb")
     old = model.stat()
     file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-    with suppress(OSError):  # it stays private where the group cannot be set, or the file system has no permissions
+    with suppress(OSError):  # if the group or the permissions cannot be set, the file stays private
         if os.fstat(file.fileno()).st_gid != old.st_gid:
             os.fchown(file.fileno(), -1, old.st_gid)
         path.chmod(old.st_mode & 0o777)
@@ -145,7 +146,7 @@ def create_like(path: Path, model: Path) -> BinaryIO:
 
 
 def remove_old(folder: Path, pattern: str, seconds: float) -> None:
-    """Delete what killed commands left behind: the matching files that nothing has written to for so long."""
+    """Delete matching files that have not been modified for `seconds`, such as the leftovers of killed commands."""
     with suppress(OSError):
         for file in folder.glob(pattern):
             if file.stat().st_mtime < time.time() - seconds:

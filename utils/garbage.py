@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector from slowing down a start."""
+"""Keeping Python's garbage collector from slowing down start-up."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Importing torch or transformers makes a million lasting objects, which the collector would search many times."""
+    """Pause garbage collection inside this context.
+
+    Importing torch or transformers creates a million long-lived objects, which the collector would scan many times.
+    """
     collects = gc.isenabled()
     gc.disable()
     try:
@@ -16,5 +19,5 @@ def without_collecting() -> Iterator[None]:
         if collects:
             if not gc.get_freeze_count():
                 gc.freeze()
-                gc.unfreeze()  # together they move the new objects to the oldest generation without a search
+                gc.unfreeze()  # freezing and unfreezing moves the new objects to the oldest generation without a scan
             gc.enable()

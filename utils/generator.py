@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-GENERATOR_LOCK = threading.RLock()  # or a thread could save the seeded state of another, and restore that
+GENERATOR_LOCK = threading.RLock()  # without it, one thread could save and later restore another thread's seeded state
 
 
 @contextmanager
 def borrowed_generator() -> Iterator[torch.Generator]:
-    """Restore the generator's state after this context, whatever is drawn in it. Threads enter it one at a time."""
+    """Yield the global generator, and restore its state afterwards. Only one thread at a time can be inside."""
     with GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         yield torch.default_generator

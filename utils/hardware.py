@@ -1,4 +1,4 @@
-"""The hardware that computes: its name, and copies to it."""
+"""Naming the compute device, and copying tensors to it."""
 
 import platform
 from contextlib import suppress
@@ -19,5 +19,5 @@ def device_name(device: torch.device) -> str:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only CUDA keeps the source of an asynchronous copy alive. On MPS such a copy can read freed memory."""
+    """Copy a tensor to the device, asynchronously only on CUDA. On MPS, an asynchronous copy can read freed memory."""
     return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,4 +1,4 @@
-"""Finding and opening pictures as people have them."""
+"""Finding and opening image files in all common formats."""
 
 import io
 import logging
@@ -22,10 +22,12 @@ from coopkit.utils.errors import DataError
 
 log = logging.getLogger("coopkit")
 
-LEAST_SIDE = 672  # that a reduced picture keeps: three times the usual input, so that small crops stay sharp
-ALWAYS_REDUCED = 175_000_000  # pixels. Pillow refuses to crop a picture that is much larger
+# The minimum side of a downscaled image: three times the usual input size, so that small crops stay sharp.
+LEAST_SIDE = 672
+# Images with more pixels are always downscaled, because Pillow refuses to crop much larger ones.
+ALWAYS_REDUCED = 175_000_000
 
-# By Pillow's name. Pillow opens more, but some of those (EPS) start another program.
+# The keys are Pillow's format names. Pillow supports more formats, but some of them (EPS) start another program.
 FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
     "MPO": (".mpo",),
@@ -51,16 +53,16 @@ _LIMITS_RAISED = threading.Lock()
 
 
 class OwnPath(str):
-    """The path of a user's own picture, as against a benchmark's, which keeps its exact pixels."""
+    """The path of a user's image, which `open_image` may convert and downscale. Benchmark images are left as is."""
 
     __slots__ = ()
 
 
 def scan_folder(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's subfolders, and of its images.
+    """Return the sorted names of a folder's subfolders and of its images.
 
-    An image is a file with one of IMAGE_SUFFIXES, in any letter case. System files and text are passed over.
-    Hidden pictures, and other files that might be pictures, are left out with a warning.
+    An image is a file with one of IMAGE_SUFFIXES, in any letter case. System files and text files are skipped silently.
+    Hidden images, and other files that might be images, are skipped with a warning.
     """
     folders, images, others, hidden = [], [], [], []
     try:
@@ -89,7 +91,7 @@ def scan_folder(folder: str | Path) -> tuple[list[str], list[str]]:
 
 
 def _hides_pictures(entry: os.DirEntry[str]) -> bool:
-    """iCloud leaves .NAME.icloud in the place of a picture that it has not downloaded."""
+    """Return whether a hidden entry is an image, an iCloud placeholder for one (.NAME.icloud), or a folder of them."""
     names = [entry.name]
     with suppress(OSError):
         names = os.listdir(entry) if entry.is_dir() else names  # noqa: PTH208
@@ -97,7 +99,7 @@ def _hides_pictures(entry: os.DirEntry[str]) -> bool:
 
 
 def list_images(folder: str | Path) -> list[str]:
-    """The paths of all images in and below a folder, in an order that no file system changes. Links are followed."""
+    """List the images in and below a folder, in the same order on every file system. Symbolic links are followed."""
 
     def walk(path: Path, above: frozenset[str]) -> list[str]:
         folders, images = scan_folder(path)
@@ -107,7 +109,7 @@ def list_images(folder: str | Path) -> list[str]:
             real = path.resolve()
             above |= {str(real), *map(str, real.parents), os.path.realpath(path.parent)}
         for name in folders:
-            if os.path.realpath(path / name) in above:  # it would bring in the other classes, or never end
+            if os.path.realpath(path / name) in above:  # following it would include the other classes, or loop forever
                 log.warning("Left out the link %s, which leads to a folder above it", path / name)
             else:
                 found += walk(path / name, above)
@@ -117,14 +119,14 @@ def list_images(folder: str | Path) -> list[str]:
 
 
 def open_image(path: str | Path) -> Image.Image:
-    """The picture in a file, upright and in RGB. The content decides the format, not the suffix.
+    """Open an image file, upright and in RGB. The format is detected from the content, not the suffix.
 
-    A picture at an `OwnPath` is converted from its colour profile to sRGB. If it is large, it is also reduced by a
-    whole factor, to no less than LEAST_SIDE pixels a side.
+    If `path` is an `OwnPath`, the image is converted from its colour profile to sRGB. A large one is also downscaled by
+    an integer factor, to no less than LEAST_SIDE pixels per side.
     """
     with _explaining_damage(path):
         status = os.stat(path)  # noqa: PTH116
-        if not S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+        if not S_ISREG(status.st_mode):  # opening a pipe would block forever
             raise DataError(f"The image {path} is not a regular file. Replace or remove it.")
         limits.check_size(path, status.st_size, "image")
         with open(path, "rb") as file:  # noqa: PTH123
@@ -132,14 +134,14 @@ def open_image(path: str | Path) -> Image.Image:
 
 
 def decode_image(content: bytes, name: str = IN_MEMORY) -> Image.Image:
-    """What `open_image` gives for a user's own file with this content. `name` is for messages."""
+    """Decode the bytes of an image file, as `open_image` does for an `OwnPath`. `name` is used in messages."""
     with _explaining_damage(name):
         limits.check_size(f"The image {name}", len(content), "image")
         return _read(io.BytesIO(content), name, own=True)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """A copy as a viewer shows it: turned by its EXIF tag, in 8-bit sRGB, and with transparent parts on white."""
+    """Return a copy as a viewer shows it: rotated by its EXIF tag, in 8-bit sRGB, with transparent parts on white."""
     if 0 in image.size:
         raise DataError("The image has no pixels. Replace or remove it.")
     _check_pixels(image.width * image.height, IN_MEMORY)
@@ -157,7 +159,7 @@ def _explaining_damage(name: str | Path) -> Iterator[None]:
         raise _too_large(name) from error
     except MemoryError as error:
         raise DataError(f"There is not enough memory for the image {name}. Scale it down.") from error
-    except Exception as error:  # decoders meet damage with OSError, SyntaxError, ValueError, EOFError and more
+    except Exception as error:  # for damaged files, decoders raise OSError, SyntaxError, ValueError, EOFError and more
         cause = str(getattr(error, "strerror", None) or error).strip() or type(error).__name__
         raise DataError(f"Cannot read the image {name}: {cause}. Replace or remove it.") from error
 
@@ -179,7 +181,8 @@ def _decode(file: IO[bytes], name: str | Path, own: bool) -> Image.Image:
         file.seek(0)
         if file.read(4) not in TIFF_MARKS:
             raise _unknown(name) from error
-        return _as_shown(_deep_tiff(file, name), own, own)  # Pillow knows no floats in colour, or of 16 or 64 bits
+        # Pillow cannot open TIFFs with colour floats, or with 16-bit or 64-bit floats.
+        return _as_shown(_deep_tiff(file, name), own, own)
     with image:
         pixels = image.width * image.height
         if image.format not in FORMATS:
@@ -193,7 +196,10 @@ def _decode(file: IO[bytes], name: str | Path, own: bool) -> Image.Image:
 
 
 def _deep_picture(image: Image.Image, name: str | Path) -> Image.Image | None:
-    """Pillow keeps only the upper byte of 16-bit colour, so other libraries read files that it has not decoded yet."""
+    """Decode a TIFF or PNG with more than 8 bits per channel. Return None for other or already decoded images.
+
+    This uses other libraries, because Pillow keeps only the upper byte of 16-bit colour.
+    """
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or not image.fp:
         return None
     if image.format == "TIFF" and image.mode != "CMYK":
@@ -234,7 +240,7 @@ def _deep_tiff(file: IO[bytes], name: str | Path, frame: int = 0) -> Image.Image
 
 
 class _Quiet:
-    """Hides Pillow's warnings. The filters belong to the process, so only the last thread to leave puts them back."""
+    """Hides Pillow's warnings. Warning filters are global, so only the last thread to exit restores them."""
 
     def __init__(self) -> None:
         self.lock, self.threads, self.filters = threading.Lock(), 0, ExitStack()
@@ -259,9 +265,9 @@ _QUIET = _Quiet()
 
 @contextmanager
 def _raised_limits() -> Iterator[None]:
-    """Pillow refuses 200-megapixel photos, and the metadata that Photoshop puts into PNGs.
+    """Temporarily raise Pillow's limits, which reject 200-megapixel photos and Photoshop's PNG metadata.
 
-    Its limits hold for the whole process, so they are raised only for a file that has met one.
+    The limits are global, so they are raised only to retry a file that has exceeded one.
     """
     with _LIMITS_RAISED:
         before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
@@ -288,9 +294,12 @@ def _unknown(path: str | Path) -> DataError:
 
 
 def _as_shown(image: Image.Image, managed: bool, reduced: bool) -> Image.Image:
-    """May change `image`, and return it. With `managed`, its colour profile is applied."""
+    """Return the image as a viewer shows it. This may modify and return `image` itself.
+
+    `managed` applies its colour profile, and `reduced` downscales a large image.
+    """
     image.load()
-    with suppress(Exception):  # damaged EXIF data is common, and the picture under it is whole
+    with suppress(Exception):  # damaged EXIF data is common, and does not affect the pixels
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile") if managed else None
     if image.mode.startswith(("I", "F")):
@@ -298,10 +307,11 @@ def _as_shown(image: Image.Image, managed: bool, reduced: bool) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("LA" if Image.getmodebase(image.mode) == "L" else "RGBA")
         image, profile = _flatten(to_srgb(image.convert(image.mode[:-1]), profile), image.getchannel("A")), None
-    if reduced and (factor := min(image.size) // LEAST_SIDE) > 1:  # first, because a profile costs more than decoding
+    # Downscale first, because applying a profile takes longer than decoding.
+    if reduced and (factor := min(image.size) // LEAST_SIDE) > 1:
         image = (image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")).reduce(factor)
     image = to_srgb(image, profile)
-    image.info = {}  # so that it is never turned or converted twice
+    image.info = {}  # so that the image is never rotated or converted twice
     return image
 
 

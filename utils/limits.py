@@ -1,4 +1,4 @@
-"""How large an input may be. docs/users/limits.md lists these for users."""
+"""Size limits for inputs. docs/users/limits.md lists them for users."""
 
 from pathlib import Path
 

@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from coopkit.utils.text import printable
 
 log = logging.getLogger("coopkit")
-OF_TRAINING = "of_training"  # marks a record that says nothing to somebody who only predicts
+OF_TRAINING = "of_training"  # marks a log record about training, which is irrelevant to a user who only predicts
 
 
 def _encodable(record: logging.LogRecord) -> bool:
-    """A file name that is not UTF-8 would break a caller's own handlers."""
+    """Escape file names that are not valid UTF-8, which would break the caller's own log handlers."""
     record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), None
     return True
 
@@ -32,12 +32,12 @@ class Console(logging.Handler):
         try:
             tqdm.write(printable(self.format(record), keep="\n\t"), file=stream)
             stream.flush()
-        except (OSError, UnicodeError):  # a closed pipe or a narrow terminal must not end a night's training
+        except (OSError, UnicodeError):  # a closed pipe or an encoding error must not abort training
             pass
 
 
 class LogFile(logging.Handler):
-    """Appends to a file. On a full disk it loses lines, and the run's next save says what is wrong."""
+    """Appends to a file. If the disk is full, lines are dropped, and the run's next save reports the error."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(logging.INFO)
@@ -50,7 +50,7 @@ class LogFile(logging.Handler):
 
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
-    """The handler gets the lines from INFO up. The caller's own handlers get no more than they did."""
+    """Send records of level INFO and above to `handler`, without changing what the caller's own handlers receive."""
     with nullcontext() if log.getEffectiveLevel() <= logging.INFO else _lowered(isinstance(handler, Console)):
         log.addHandler(handler)
         try:
@@ -61,7 +61,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 class _Callers(logging.Handler):
-    """Treats a record as the logger would have before its level was lowered."""
+    """Forwards a record to the caller's handlers if the logger would have done so before its level was lowered."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class _Callers(logging.Handler):
 @contextmanager
 def _lowered(shows_warnings: bool) -> Iterator[None]:
     callers, handlers = _Callers(), log.handlers
-    if shows_warnings:  # or Python would print them again for a caller without handlers
+    if shows_warnings:  # otherwise Python's last-resort handler would print them a second time
         callers.logger.addHandler(logging.NullHandler())
     log.handlers, log.propagate = [callers], False
     log.setLevel(logging.INFO)
@@ -94,12 +94,12 @@ class _Bar(tqdm):
 
 
 def hide_progress() -> None:
-    """For a process that shares its terminal with others."""
+    """Hide all progress bars, for a process that shares its terminal with others."""
     _Bar.hidden = True
 
 
 def progress_bar(name: str, total: int, done: int = 0, unit: str = "image") -> tqdm:
-    """Shown in a terminal or a notebook, and left out where the output goes to a file."""
+    """Return a progress bar that is shown in a terminal or a notebook, and hidden if the output is redirected."""
     hide = False if "ipykernel" in sys.modules else None  # a notebook's streams do not count as terminals
     hide = _Bar.hidden or hide
     return _Bar(None, name, total, initial=done, unit=unit, disable=hide, leave=False, dynamic_ncols=True, miniters=1)

@@ -1,4 +1,4 @@
-"""Reading other programs' pickles as plain data, without importing or calling anything that they name."""
+"""Reading other programs' pickles as plain data, without importing or calling anything they refer to."""
 
 import pickle
 from collections.abc import Collection
@@ -30,13 +30,17 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pickle(path: str | Path, classes: Collection[str] = (), what: str = "pickle") -> Any:
-    """Containers, numbers and text. Objects of `classes` ("module.Name") become Records; any other name is refused."""
+    """Read a pickle of containers, numbers and strings.
+
+    Instances of `classes`, given as "module.Name", become Records. A reference to any other class or function is an
+    error.
+    """
     try:
         check_size(path, Path(path).stat().st_size, "pickle")
         with Path(path).open("rb") as file:
             return _Unpickler(file, classes).load()
     except DataError:
         raise
-    except Exception as error:  # pickle documents no full list of what a damaged file raises
+    except Exception as error:  # a damaged pickle can raise almost any exception
         cause = str(getattr(error, "strerror", None) or error)[:200] or type(error).__name__
         raise DataError(f"Cannot read the {what} {path}: {cause}. Replace or remove it.") from error

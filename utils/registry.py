@@ -1,4 +1,4 @@
-"""Classes found by name: in a folder of the package, through an entry point, or in a plugin file."""
+"""Registries of classes by name. Classes come from a subpackage, an entry point or a plugin file."""
 
 import importlib
 import importlib.util
@@ -16,12 +16,12 @@ from coopkit.utils.errors import ConfigError, unknown_name
 T = TypeVar("T")
 C = TypeVar("C", bound=type)
 
-PLUGIN = "coopkit_plugin_"  # the beginning of a plugin file's module name
+PLUGIN = "coopkit_plugin_"  # the prefix of a plugin file's module name
 _sources: dict[str, bytes] = {}  # by module name
 
 
 class Registry(Generic[T]):
-    """The first look-up imports every module of `package`, and every entry point of the group of that name."""
+    """Maps names to classes. The first lookup imports the modules of `package` and its entry point group."""
 
     def __init__(self, kind: str, package: str) -> None:
         self.kind = kind
@@ -31,11 +31,12 @@ class Registry(Generic[T]):
         self._lock = threading.RLock()
 
     def register(self, force: bool = False) -> Callable[[C], C]:
-        """A decorator that files a class under its own name."""
+        """Return a decorator that registers a class under its own name."""
 
         def add(cls: C) -> C:
             if not cls.__module__.startswith(f"{self.package}."):
-                self._discover()  # built-in classes come first, so that a clash is blamed on the newcomer
+                # Register the built-in classes first, so that a name clash is reported for the new class.
+                self._discover()
             old = self._classes.get(cls.__name__)
             if old and not force and not (old.__module__ == cls.__module__ and cls.__module__.startswith(PLUGIN)):
                 raise ConfigError(
@@ -58,7 +59,7 @@ class Registry(Generic[T]):
         return self._classes[name]
 
     def _discover(self) -> None:
-        with self._lock:  # another thread must not see half of the classes
+        with self._lock:  # another thread must not see a partly filled registry
             if self._discovered:
                 return
             self._discovered = True

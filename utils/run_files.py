@@ -1,12 +1,12 @@
-"""The files of a run's folder, for the engine and for readers without torch. See docs/researchers/outputs.md."""
+"""File names in a run folder, shared by the engine and by readers without torch. See docs/researchers/outputs.md."""
 
 FORMAT = 1
 CONFIG, IDENTITY, LOG, SHOTS, BOARD = "config.yaml", "run.json", "log.txt", "shots.txt", "tensorboard"
 RESULTS, PREDICTIONS = "results.json", "predictions.jsonl"
 TRAINING_STATE, EVALUATION_STATE = "resume.pth", "resume.json"
-CODE = "method's code"  # among the inputs in run.json: a digest that is empty for coopkit's own methods
+CODE = "method's code"  # the key of a digest among the inputs in run.json; the digest is empty for built-in methods
 
-# Config keys that older runs lack, with their defaults. The engine knows all defaults; the other readers need these.
+# Defaults of the config keys that older runs lack, for readers that cannot import the engine's defaults.
 LATER_KEYS = {
     "DATASET.GROUP_COLUMN": "",
     "DATASET.IMAGES": "",

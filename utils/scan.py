@@ -1,4 +1,4 @@
-"""Opening images ahead of their use, because a damaged file is better found now than an hour into training."""
+"""Opening images in advance, so that a damaged file is found before training starts."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,18 +13,18 @@ from coopkit.utils.logs import progress_bar
 
 T = TypeVar("T")
 
-THREADS = 4  # an open picture may take hundreds of megabytes
+THREADS = 4  # a decoded image can take hundreds of megabytes
 QUEUED = 256
 
 
 def scan_images(paths: Sequence[str], keep: Callable[[Image], T], title: str = "checking") -> Iterator[T | DataError]:
-    """For each file in order, what `keep` takes from its picture, or why it cannot be read."""
+    """Yield `keep(image)` for each file in order, or the DataError if the file cannot be read."""
 
     def look(path: str) -> T | DataError:
         try:
             return keep(open_image(path))
         except DataError as error:
-            return DataError(*error.args)  # without the frames, which hold pixels
+            return DataError(*error.args)  # drop the traceback, whose frames keep the pixels in memory
 
     with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1)) as pool, progress_bar(title, len(paths)) as bar:
         for start in range(0, len(paths), QUEUED):
@@ -34,5 +34,5 @@ def scan_images(paths: Sequence[str], keep: Callable[[Image], T], title: str = "
 
 
 def image_faults(paths: Sequence[str], title: str = "checking") -> list[str]:
-    """For each file, why it cannot be read, or ""."""
+    """Return an error message for each file, or "" if the file can be read."""
     return list(map(str, scan_images(paths, lambda _: "", title)))

@@ -1,4 +1,4 @@
-"""Seeded augmentation that leaves torch's global generator alone, because every thread of the process shares it."""
+"""Seeded augmentation that does not use torch's global generator, which all threads share."""
 
 from collections.abc import Callable
 from hashlib import sha256
@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-DRAWS = {torch.rand, torch.randint, torch.randn, torch.randperm, torch.Tensor.uniform_}  # all that the transforms use
+# Every random op in the transforms.
+DRAWS = {torch.rand, torch.randint, torch.randn, torch.randperm, torch.Tensor.uniform_}
 
 
 class SeededDraws(TorchFunctionMode):
-    """Inside, this thread's random numbers depend only on `seed` and `index`. torchvision takes no generator."""
+    """Makes this thread's random numbers depend only on `seed` and `index`.
+
+    It intercepts torch's random functions, because torchvision's transforms do not accept a generator.
+    """
 
     def __init__(self, seed: int, index: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests to stop, which work that is worth saving may put off for a moment."""
+"""Handling Ctrl-C and SIGTERM as requests to stop, which can be deferred while work is being saved."""
 
 import multiprocessing
 import os
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-ECHO = 1.0  # seconds in which further signals are the same request: launchers pass on what the whole job got
+# Signals within this many seconds are one request, because launchers forward a signal that the whole job has received.
+ECHO = 1.0
 
 _request: tuple[int, float] | None = None  # the signal, and when it came
 _put_off = False
@@ -23,7 +24,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """Inside, either signal raises `Stopped`, unless whoever started the process has it ignored."""
+    """Raise `Stopped` on SIGINT or SIGTERM inside this context. A signal that is already ignored stays ignored."""
     global _request
     numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
     try:
@@ -39,7 +40,10 @@ def stopping_on_signals() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A request to stop takes effect at the end, unless it is repeated. So does one that a library has swallowed."""
+    """Defer a request to stop until the end of this context, unless the request is repeated.
+
+    An earlier request whose exception a library swallowed is also raised at the end.
+    """
     global _put_off
     before, _put_off = _put_off, True
     try:
@@ -52,7 +56,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def handling(numbers: list[signal.Signals], handler: Any) -> Iterator[None]:
-    """Only the main thread may set handlers, so in another this does nothing."""
+    """Install a signal handler inside this context. Only the main thread can, so in other threads this does nothing."""
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if in_main}
     try:
@@ -63,9 +67,9 @@ def handling(numbers: list[signal.Signals], handler: Any) -> Iterator[None]:
 
 
 def follow_parent() -> None:
-    """For a worker process: its parent decides what Ctrl-C means, and a killed parent takes the worker along.
+    """Make a worker process ignore Ctrl-C, which its parent handles, and exit when its parent dies.
 
-    An orphan would keep its memory, its GPU, and the lock of a run's folder.
+    An orphaned worker would hold on to its memory, its GPU and the lock on a run folder.
     """
 
     def end_with_parent() -> None:
