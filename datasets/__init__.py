@@ -1,4 +1,4 @@
-"""Datasets: one file each, on shared splits, few-shot sampling and loading."""
+"""Datasets, one per file, with shared code for splits, few-shot sampling and loading."""
 
 from coopkit.datasets.base import DatasetBase
 from coopkit.datasets.build import DATASET_REGISTRY, build_dataset, dataset_class

@@ -1,4 +1,4 @@
-"""Training augmentations under Dassl's names and with its default strengths. All draw from torch's generator."""
+"""Training augmentations with Dassl's names and default strengths. All use torch's random generator."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ IMAGE_STEPS = (
 
 
 def image_steps(cfg: CfgNode) -> list[Callable[[Any], Any]]:
-    """The steps on the PIL image that the INPUT node lists."""
+    """Return the PIL augmentations that the INPUT node lists."""
     from torchvision import transforms as T
 
     if len(cfg.RRCROP_SCALE) != 2 or not 0 < cfg.RRCROP_SCALE[0] <= cfg.RRCROP_SCALE[1]:
@@ -57,14 +57,14 @@ def image_steps(cfg: CfgNode) -> list[Callable[[Any], Any]]:
     crops = {"random_crop", "random_resized_crop"} & set(cfg.TRANSFORMS)
     if cfg.RESIZE == "squash":
         steps["random_resized_crop"] = partial(random_trim, crop=steps["random_resized_crop"])
-        crops -= {"random_crop"}  # from the picture at its own size, it would take only a small window
+        crops -= {"random_crop"}  # on an image at its original size, random_crop would keep only a small window
     return ([] if crops else [resize]) + [steps[name] for name in IMAGE_STEPS if name in cfg.TRANSFORMS]
 
 
 def random_trim(image: Image, crop: Any) -> Image:
     """Trim as many pixels from each edge as the RandomResizedCrop `crop` would from a square of the short side.
 
-    `crop` itself takes nearly square parts, which leave out a whole side of a wide picture.
+    `crop` alone takes nearly square regions, which would drop a large part of a wide image.
     """
     from torchvision.transforms.functional import resized_crop
 
@@ -75,7 +75,7 @@ def random_trim(image: Image, crop: Any) -> Image:
 
 
 def random_operation(image: Any) -> Any:
-    """One of RandAugment's operations, at a random strength."""
+    """Apply one of RandAugment's operations at a random strength."""
     import torch
     from torchvision.transforms import RandAugment
 

@@ -1,4 +1,4 @@
-"""The base class of datasets, which hold class names and three splits, and narrow them to a run's shots and classes."""
+"""The base class of datasets: class names, three splits, and the selection of a run's shots and classes."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,10 +17,10 @@ Items = Sequence[Datum] | Callable[[], Sequence[Datum]] | None
 
 
 class DatasetBase:
-    """A subclass takes `cfg` and hands over its whole splits; `build_dataset` then picks the shots and classes.
+    """A subclass takes `cfg` and passes its full splits to `__init__`. `build_dataset` selects shots and classes.
 
-    A split that is slow to list may be a function, called on first use. `classnames` is then needed too;
-    otherwise the names come from the items.
+    A split that is slow to list can be passed as a function, which is called on first use. Pass `classnames` too in
+    that case, because otherwise the names are read from the items.
     """
 
     config_name: ClassVar[str]  # by default the class name in lower case
@@ -52,7 +52,7 @@ class DatasetBase:
         self.select()
 
     def select(self, shots: int = -1, seed: int = 0, classes: str = "all") -> None:
-        """Narrow the splits to `shots` images a class (below 1: all), and to the `all`, `base` or `new` classes."""
+        """Keep `shots` images per class (all if `shots` is below 1), and the `all`, `base` or `new` classes."""
         self._shots, self._seed = shots, seed
         self._labels = class_range(len(self._all_classnames), classes)
         if not self._labels:
@@ -85,7 +85,7 @@ class DatasetBase:
         return keep_classes(self._read("test"), self._labels)
 
     def split(self, name: str) -> list[Datum]:
-        """The items of `train`, `val` or `test`: at least one, and all of them on disk."""
+        """Return the items of `train`, `val` or `test`. Raise if the split is empty or any of its files is missing."""
         if name not in SPLITS:
             raise unknown_name("split", name, SPLITS)
         items: list[Datum] = getattr(self, "train_x" if name == "train" else name)
@@ -100,9 +100,10 @@ class DatasetBase:
         return items
 
     def test_unseen(self, trained: Collection[str] | None, digests: Callable[[Sequence[str]], Sequence[str]]) -> None:
-        """Prepare the test split for a model that is only evaluated. A published split stays as it is.
+        """Prepare the test split for an evaluation-only run. The default leaves the split unchanged.
 
-        `trained` holds the `digests` of the model's training images, and is None if those are not known.
+        `trained` holds the digests of the model's training images, or is None if they are unknown. `digests` computes
+        the digests of a list of paths.
         """
 
     def repair_hint(self) -> str:
@@ -110,7 +111,7 @@ class DatasetBase:
         return "Restore them, or check --root."
 
     def few_shot(self, train: list[Datum], val: list[Datum], shots: int, seed: int) -> tuple[list[Datum], list[Datum]]:
-        """The training and validation images of a few-shot run, over all classes."""
+        """Sample the training and validation images of a few-shot run, over all classes."""
         return sample_few_shot(train, val, shots, seed)
 
     @cached_property
@@ -148,6 +149,6 @@ class DatasetBase:
 
 _WITHOUT = {
     "train": "Train on another dataset, and use this one with --eval-only.",
-    "val": "Test images never stand in for them: use TEST.SPLIT test and TEST.FINAL_MODEL last_step.",
+    "val": "Test images are never used instead: use TEST.SPLIT test and TEST.FINAL_MODEL last_step.",
     "test": "Add some, or use TEST.SPLIT val or TEST.NO_TEST True.",
 }

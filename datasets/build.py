@@ -1,4 +1,4 @@
-"""Datasets by name."""
+"""The dataset registry, and building a dataset from a config."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ DATASET_REGISTRY: Registry[DatasetBase] = Registry("dataset", "coopkit.datasets"
 
 
 def dataset_class(name: str) -> type[DatasetBase]:
-    """The dataset with this registry name or config name, in any letter case."""
+    """Look up a dataset by its registry name or config name, in any letter case."""
     classes = {known: DATASET_REGISTRY.get(known) for known in DATASET_REGISTRY.names()}
     spellings = {cls.config_name: cls for cls in classes.values()} | classes
     found = spellings.get(name) or {known.lower(): cls for known, cls in spellings.items()}.get(name.lower())
@@ -23,8 +23,8 @@ def dataset_class(name: str) -> type[DatasetBase]:
 
 
 def build_dataset(cfg: "CfgNode") -> DatasetBase:
-    """The dataset of `cfg`, narrowed to its shots and its base or new classes."""
-    # The constructor is asked for everything, so a dataset written for CoOp does not narrow itself a second time.
+    """Build the dataset of `cfg`, and select its shots and its base or new classes."""
+    # Construct it with all shots and classes. A dataset written for CoOp would otherwise be subsampled twice.
     whole = cfg.clone()
     whole.defrost()
     whole.DATASET.NUM_SHOTS, whole.DATASET.SUBSAMPLE_CLASSES = -1, "all"

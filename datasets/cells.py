@@ -1,4 +1,4 @@
-"""From the text of a CSV file to rows of cells that know their line."""
+"""Parsing CSV text into rows of cells, with their line numbers."""
 
 import csv
 import io
@@ -11,12 +11,12 @@ from typing import NamedTuple
 from coopkit.utils.errors import DataError
 from coopkit.utils.files import read_text
 
-SEPARATORS = "\t;|,"  # in a tie the first wins, since commas are the most common within a cell
-SAMPLE_ROWS = 200  # looked at to find the separator and the columns
+SEPARATORS = "\t;|,"  # the first wins a tie; the comma is last because it is the most common inside a cell
+SAMPLE_ROWS = 200  # the number of rows used to detect the separator and the columns
 DOCUMENTS = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".odt", ".pages", ".rtf", ".pdf", ".parquet")
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
-# As `heading_key` spells them
+# Normalised by `heading_key`
 LABEL_HEADINGS = {"label", "labels", "class", "classes", "category", "categories"}
 LABEL_HEADINGS |= {"classname", "classnames", "labelname", "labelnames", "categoryname"}
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 def heading_key(heading: object) -> str:
-    """Equal for `Class Name`, `class_name` and `classname`."""
+    """Normalise a heading, so that `Class Name`, `class_name` and `classname` are equal."""
     return re.sub(r"[\W_]", "", str(heading)).lower()
 
 
@@ -42,7 +42,7 @@ def table_text(file: Path, what: str) -> str:
         raise DataError(f"{file} is an archive. Unpack it first.")
     if file.suffix.lower() in DOCUMENTS:
         raise DataError(f"The {what} {file} is a spreadsheet, document or binary table. Save it as CSV or plain text.")
-    return read_text(file, what).replace("\ufeff", "")  # files that were joined keep each one's byte-order mark
+    return read_text(file, what).replace("\ufeff", "")  # concatenated files contain one byte-order mark each
 
 
 def separator_of(text: str, file: Path) -> str:
@@ -55,7 +55,7 @@ def separator_of(text: str, file: Path) -> str:
 
 
 def rows_of(text: str, separator: str, file: Path, strict: bool = True) -> Iterator[Row]:
-    """The rows that hold anything, without blanks around their cells or empty cells at their end."""
+    """Yield the non-empty rows, with whitespace stripped from each cell and trailing empty cells removed."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
     try:

@@ -1,4 +1,4 @@
-"""Class names: their spellings, and the files that list them."""
+"""Normalising class names, and reading files that list them."""
 
 import ast
 import json
@@ -18,23 +18,23 @@ from coopkit.utils import limits
 from coopkit.utils.errors import DataError
 from coopkit.utils.text import name_key
 
-TITLE_ROWS = 3  # above the heading of a class list
+TITLE_ROWS = 3  # the most rows allowed above the heading of a class list
 TITLE_WORDS = re.compile(r"\b(classes|labels|categories|class names|list of)\b", re.IGNORECASE)
 BULLET = re.compile(r"(?:[-*•]|\d+[.):]) +")
-NUMBER = r"n\d{8}|\d{1,9}"  # n01440764 is one of ImageNet's
+NUMBER = r"n\d{8}|\d{1,9}"  # ImageNet's class ids look like n01440764
 NUMBER_FIRST = re.compile(rf"(?P<number>{NUMBER})(?:\.(?!\d)|[{SEPARATORS}:= ])(?:[{SEPARATORS}:= ]|- )*(?P<name>.+)")
 NUMBER_LAST = re.compile(rf"(?P<name>.*[^{SEPARATORS}:= ])[{SEPARATORS}:= ]+(?P<number>{NUMBER})")
-# Marks of JSON, Python and YAML that no name has
+# Syntax of JSON, Python or YAML that does not occur in class names
 STRUCTURED = re.compile(
     r"""\A---\n|^\[[^\[\]]*\]\s*\Z|[\[{]\s*(?:['"]|$|\w+:)|(?:^|[=:] *)\(\s*['"]|^\w[\w ]*[:=] *[\[{]|^- ['"]"""
     r"""|^(?:names|classes|labels|class_?names|categories) *[:=] *(?:\S|\n\s*(?:- |\d+:|\[))""",
     re.MULTILINE,
 )
-NAME_HEADINGS = LABEL_HEADINGS | {"name", "names", "id2label", "label2id", "classtoidx"}  # as `heading_key` spells them
+NAME_HEADINGS = LABEL_HEADINGS | {"name", "names", "id2label", "label2id", "classtoidx"}  # normalised by `heading_key`
 
 
 def clean_name(name: str) -> str:
-    """One spelling for what looks the same: macOS stores accents apart from their letters."""
+    """Normalise whitespace and Unicode, and validate the name. macOS stores accents as separate characters."""
     name = unicodedata.normalize("NFC", " ".join(name.split()))
     limits.check_name_length(name)
     if re.search("[\ud800-\udfff]", name):
@@ -43,7 +43,7 @@ def clean_name(name: str) -> str:
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
-    """For each class's `name_key`, its most frequent spelling, in the order in which the classes first occur."""
+    """Map each class's `name_key` to its most frequent spelling, in order of first occurrence."""
     counts = Counter(names)
     best: dict[str, str] = {}
     for name, count in counts.items():
@@ -56,11 +56,11 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
 
 
 def read_class_list(file: Path) -> list[str]:
-    """Names, one a line or all in one line, or a table's column under a heading, or in JSON, Python or YAML."""
+    """Read class names: one per line, all on one line, a table column under a heading, or JSON, Python or YAML."""
     text = table_text(file, "class list")
     lines = [line for line in text.split("\n") if line.strip(f"{SEPARATORS} ")]
     entries = max([len(lines), *(sum(map(line.count, SEPARATORS)) for line in lines if len(line) > limits.MAX_CLASSES)])
-    if entries > 2 * limits.MAX_CLASSES:  # before the slow part; some may be titles, or repeat a name
+    if entries > 2 * limits.MAX_CLASSES:  # fail before the slow parsing; the factor of 2 allows for titles and repeats
         raise DataError(f"{file} has {entries:,} entries, and the limit is {limits.MAX_CLASSES:,} classes. Shorten it.")
     if file.suffix.lower() in (".yaml", ".yml", ".json", ".py") or (
         STRUCTURED.search(text) and heading_key(text.split(maxsplit=1)[0]) != "class"
@@ -69,7 +69,7 @@ def read_class_list(file: Path) -> list[str]:
 
     rows = list(rows_of(text, separator_of(text, file), file, strict=False))
     if not rows:
-        raise DataError(f"The class list {file} is empty. Write one name a line.")
+        raise DataError(f"The class list {file} is empty. Write one name per line.")
     if len(rows) == 1 and not rows[0].columns(NAME_HEADINGS):
         return _unquoted(list(filter(None, rows[0].cells)))
     headers = [n for n, row in enumerate(rows[: TITLE_ROWS + 1]) if len(row.cells) > 1 and row.columns(NAME_HEADINGS)]
@@ -79,7 +79,7 @@ def read_class_list(file: Path) -> list[str]:
     columns = [[row.cell(column) for row in body if row.cell(column)] for column in header.columns(NAME_HEADINGS)]
     columns = [cells for cells in columns if not all(map(str.isdigit, cells))] or columns  # as in `label,name`
     if len({tuple(rows[n].cells) for n in headers}) > 1 or len(columns) > 1:
-        raise DataError(f"Several cells of {file} look like the heading of the class names. Write one name a line.")
+        raise DataError(f"Several cells of {file} look like the heading of the class names. Write one name per line.")
     return columns[0]
 
 
@@ -88,16 +88,16 @@ def _parse(text: str, file: Path) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     try:
-        return yaml.load(text, yaml.BaseLoader)  # which keeps `no` and `007` as text
+        return yaml.load(text, yaml.BaseLoader)  # BaseLoader keeps `no` and `007` as strings
     except (yaml.YAMLError, RecursionError) as error:
         raise DataError(
             f"The class list {file} begins like JSON, Python or YAML, and is not valid. Check its brackets and "
-            "quotes. If it has one name a line, add a first line `class`."
+            "quotes. If it has one name per line, add a first line `class`."
         ) from error
 
 
 def _python_lists(text: str) -> dict[str, Any]:
-    """The lists, tuples and dictionaries that a program writes out, by the names of their variables."""
+    """Return the list, tuple and dict literals in Python source, by variable name."""
     if re.search(r"""\w['"]\s+['"]\w""", text):
         raise SyntaxError("Python would join the names that have no comma between them")
     found = {}
@@ -112,7 +112,7 @@ def _python_lists(text: str) -> dict[str, Any]:
 
 
 def _names_in(content: Any, file: Path) -> list[str]:
-    """A list of names, or a mapping between names and numbers, maybe under a key such as `names`."""
+    """Extract the names from a list or a mapping between names and numbers, possibly under a key such as `names`."""
     if isinstance(content, dict):
         nested = {key: value for key, value in content.items() if isinstance(value, list | tuple | dict)}
         named = [value for key, value in nested.items() if len(nested) == 1 or heading_key(key) in NAME_HEADINGS]
@@ -126,13 +126,13 @@ def _names_in(content: Any, file: Path) -> list[str]:
         names = [item.get("name") if isinstance(item, dict) else item for item in content]
         if all(isinstance(name, str | int) for name in names):
             return list(map(str, names))
-    raise DataError(f'The class list {file} holds no list such as ["cat", "dog"]. Write one name a line.')
+    raise DataError(f'The class list {file} has no list such as ["cat", "dog"]. Write one name per line.')
 
 
 def _one_column(text: str, file: Path, split: set[int]) -> list[str]:
-    """A name may hold commas, and a spreadsheet may have put quotes around it and separators beside it.
+    """Read one name per line. Names may contain commas, and a spreadsheet may have added quotes and separators.
 
-    `split` are the lines that have several cells if they are read as a table.
+    `split` holds the numbers of the lines that have several cells when the text is parsed as a table.
     """
     lines = [line.strip(f"{SEPARATORS} ") for line in text.split("\n")]
     rows = [row for row in rows_of("\n".join(lines), "\t", file) if not re.match("# |sep=|.*:$", row.cells[0])]
@@ -144,16 +144,16 @@ def _one_column(text: str, file: Path, split: set[int]) -> list[str]:
         raise _unclear(title, file, "a title", "remove it, or put a line `class` between it and the names")
     rows = rows[heading + 1 :]
     names = _unmarked(rows, file) if heading < 0 else [row.cells[0] for row in rows]
-    # Within a name, a comma has a space after it.
+    # A comma inside a name is followed by a space. A comma between columns usually is not.
     tabular = (row.line in split and re.search(rf"[{SEPARATORS}]\S", n) for row, n in zip(rows, names, strict=True))
     numbered = (re.match(rf"\d+[{SEPARATORS}]", name) for name in names[1:])
     if (len(names) > 1 and (all(tabular) or all(numbered))) or any("\t" in name for name in names):
-        raise DataError(f"The class list {file} has several columns. Put the heading `class` above that of the names.")
+        raise DataError(f"The class list {file} has several columns. Put the heading `class` above the names' column.")
     return names
 
 
 def _unmarked(rows: list[Row], file: Path) -> list[str]:
-    """Without bullets or numbers. `1 star` and `2 stars` keep theirs, since only the numbers tell them apart."""
+    """Strip bullets or numbering. `1 star` and `2 stars` keep their numbers, since nothing else tells them apart."""
     lines = [row.cells[0] for row in rows]
     if all(map(BULLET.match, lines)):
         return _unquoted([BULLET.sub("", line, count=1) for line in lines])
@@ -184,7 +184,10 @@ def _unquoted(names: list[str]) -> list[str]:
 
 
 def _possible_title(rows: list[Row]) -> Row | None:
-    """Of a list without a heading: a rule or code fence, a first line on classes, or a few lines set off at the top."""
+    """Return a row that may be a title, in a list without a heading.
+
+    That is a first line that mentions classes, a few lines set apart at the top, a horizontal rule or a code fence.
+    """
     blocks = [len(list(block)) for _, block in groupby(row.line - n for n, row in enumerate(rows))]
     if len(rows) > 1 and TITLE_WORDS.search(rows[0].cells[0]):
         return rows[0]

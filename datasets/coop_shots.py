@@ -12,7 +12,7 @@ DASSL_DATUM = "dassl.data.datasets.base_dataset.Datum"
 
 
 def read_coop_shots(file: Path, train: list[Datum], val: list[Datum], shots: int) -> tuple[list[Datum], list[Datum]]:
-    """The items of `train` and `val` that the file names, in its order."""
+    """Return the items of `train` and `val` that the file lists, in the file's order."""
     content = read_pickle(file, [DASSL_DATUM], "few-shot file")
     picked = _find(file, content, "train", train)
     counts = Counter(item.label for item in picked)
@@ -23,7 +23,7 @@ def read_coop_shots(file: Path, train: list[Datum], val: list[Datum], shots: int
 
 
 def _find(file: Path, content: Any, split: str, items: list[Datum]) -> list[Datum]:
-    """Only the split's own items can be picked, so a stale file cannot bring in test images or wrong labels."""
+    """Look up the file's records in `items`, so that a stale file cannot introduce test images or wrong labels."""
     records = content.get(split) if isinstance(content, dict) else None
     if not isinstance(records, list):
         raise _unusable(file, f"has no {split} list")
@@ -43,9 +43,9 @@ def _find(file: Path, content: Any, split: str, items: list[Datum]) -> list[Datu
 
 
 def _key(path: str, label: int) -> tuple[str, int]:
-    """The last folder and the file name tell a benchmark's images apart, whichever machine the path is from."""
+    """Identify an image by its parent folder, file name and label, which do not depend on the machine."""
     return "/".join(path.replace("\\", "/").rsplit("/", 2)[-2:]), label
 
 
 def _unusable(file: Path, fault: str) -> DataError:
-    return DataError(f"The few-shot file {file} {fault}. Remove it, and the shots are sampled from the seed.")
+    return DataError(f"The few-shot file {file} {fault}. Remove it to sample the shots from the seed.")

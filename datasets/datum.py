@@ -1,4 +1,4 @@
-"""The record that every split is a list of."""
+"""The record type of dataset items."""
 
 from dataclasses import dataclass
 

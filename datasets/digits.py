@@ -31,7 +31,7 @@ class Digits(DatasetBase):
 
 
 def _write_once(split_file: Path) -> None:
-    """The split file comes last, so it marks a whole folder."""
+    """Write the images, and then the split file, whose presence shows that the folder is complete."""
     from filelock import FileLock
 
     folder = split_file.parent
@@ -47,7 +47,7 @@ def _write_once(split_file: Path) -> None:
 
 
 def _write_images(folder: Path) -> dict[str, list[tuple[str, int, str]]]:
-    """Each class is cut 50/20/30 into train, val and test, in scikit-learn's order."""
+    """Write the images, and split each class 50/20/30 into train, val and test, in scikit-learn's order."""
     import numpy as np
     from PIL import Image
     from sklearn.datasets import load_digits

@@ -1,4 +1,4 @@
-"""Fetches a dataset's missing files. Each gets its final name only once it is complete, and nothing is replaced."""
+"""Downloads a dataset's missing files. A file gets its final name only once complete, and is never overwritten."""
 
 import hashlib
 import json
@@ -13,12 +13,12 @@ from coopkit.datasets.published import PublishedDataset
 from coopkit.datasets.sources import Archive, File, Manual
 from coopkit.utils.errors import DataError, RunError
 
-TIMEOUT = 60  # seconds without a byte
+TIMEOUT = 60  # seconds without receiving data
 RETRIES = 3
 
 
 def download(dataset: type[PublishedDataset], root: str | Path) -> None:
-    """Fetch all that can be fetched, then raise for the rest. Calling it again continues where it stopped."""
+    """Download everything that is available, then raise an error for the rest. Calling it again resumes."""
     from filelock import FileLock, Timeout
 
     folder = dataset.location(root)
@@ -27,7 +27,8 @@ def download(dataset: type[PublishedDataset], root: str | Path) -> None:
         missing = [name for name in source.names if not dataset.find(folder, name).exists()]
         if not missing:
             if not isinstance(source, Manual):
-                shutil.rmtree(_workplace(source, folder), ignore_errors=True)  # of a run that was killed at its end
+                # Left behind if a download was killed just before finishing.
+                shutil.rmtree(_workplace(source, folder), ignore_errors=True)
             continue
         wanted = f"{', '.join(missing)} in {folder}"
         if isinstance(source, Manual):
@@ -64,7 +65,7 @@ def _install(source: File | Archive, folder: Path) -> None:
             _check_file(file.read_bytes(), source.name)
         found = _unpack(source, file, work / "unpacked") if isinstance(source, Archive) else {source.name: file}
     except DataError:
-        shutil.rmtree(work)  # or the next try would take the bad file for a finished one
+        shutil.rmtree(work)  # otherwise the next attempt would treat the bad file as complete
         raise
     for name, path in found.items():
         if not (folder / name).exists():
@@ -85,7 +86,7 @@ def _fetch(url: str, file: Path) -> None:
         except (DownloadError, RequestException) as error:
             if restarted or "byte range" not in str(error):
                 raise DataError(f"{' '.join(str(error).split())[:300].rstrip('.')}.") from error
-            for partial in file.parent.iterdir():  # this server cannot continue a file
+            for partial in file.parent.iterdir():  # this server cannot resume a download
                 partial.unlink()
 
 
@@ -98,7 +99,7 @@ def _md5(file: Path) -> str:
 
 
 def _check_file(content: bytes, name: str) -> None:
-    """A server that announces no length can stop anywhere, and a network's login page comes with status 200."""
+    """Reject truncated files and web pages. Some servers send no length, and a network's login page has status 200."""
     if content.lstrip()[:1] in (b"", b"<"):
         raise DataError("the server sent a web page, or nothing.")
     if name.endswith(".json"):
@@ -109,7 +110,7 @@ def _check_file(content: bytes, name: str) -> None:
 
 
 def _unpack(source: Archive, file: Path, target: Path) -> dict[str, Path]:
-    """The unpacked path of each of the source's names."""
+    """Unpack the archive, and return the path of each of the source's names."""
     shutil.rmtree(target, ignore_errors=True)
     _extract(file, target, verified=bool(source.md5))
     if source.inner:
@@ -124,7 +125,10 @@ def _member(target: Path, member: str) -> Path:
 
 
 def _extract(file: Path, target: Path, verified: bool) -> None:
-    """The content tells the format: ImageNetV2's .tar.gz is not compressed. Nothing lands outside `target`."""
+    """Extract an archive, writing nothing outside `target`.
+
+    The format is detected from the content, because ImageNetV2's .tar.gz is not compressed.
+    """
     from tqdm import tqdm
 
     if not hasattr(tarfile, "data_filter"):
@@ -143,9 +147,13 @@ def _extract(file: Path, target: Path, verified: bool) -> None:
 
 
 def _check_end(tar: tarfile.TarFile) -> None:
-    """tarfile takes a missing or damaged header for the end, and stops before the checksum of a compressed archive."""
+    """Check that a tar archive is complete.
+
+    tarfile treats a missing or damaged header as the end, and never reads the checksum of a compressed archive.
+    """
     stream = tar.fileobj
-    stream.seek(tar.offset + tarfile.BLOCKSIZE)  # it has read the first of the two empty blocks that end an archive
+    # tarfile has read the first of the two empty blocks that end an archive.
+    stream.seek(tar.offset + tarfile.BLOCKSIZE)
     if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it ends too early")
     while stream.read(1 << 20):

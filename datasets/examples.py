@@ -1,4 +1,4 @@
-"""What the readers of a user's images take and give, and the words that name splits."""
+"""The options and records shared by the readers of users' images, and the words that name splits."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-UNLABELLED = "unlabelled"  # a split that is left out
-NO_COLUMN = "none"  # as the value of an option
+UNLABELLED = "unlabelled"  # a split whose images are ignored
+NO_COLUMN = "none"  # the value of a column option that means "use no column"
 
 _SPLITS = {
     "train": "train training trn trainval entrenamiento entrainement apprentissage treino treinamento",
@@ -24,7 +24,7 @@ _FILLERS = re.compile(
 
 @dataclass(frozen=True)
 class DataOptions:
-    """How to read a table of labels. What is not given is worked out, or asked for."""
+    """Options for reading a table of labels. An omitted option is inferred, or an error asks for it."""
 
     image_dir: str | os.PathLike[str] | None = None
     path_column: str | None = None
@@ -37,12 +37,15 @@ class DataOptions:
 class Example(NamedTuple):
     path: str
     name: str
-    split: str = ""  # where the data does not say
+    split: str = ""  # empty if the data does not give one
     group: str = ""
 
 
 def words_of(name: str) -> list[str]:
-    """`seg_train`, `SegTrain` and `seg train 2` all give seg and train. Fillers such as `set` are dropped."""
+    """Split a name into lower-case words, dropping fillers such as `set`.
+
+    `seg_train`, `SegTrain` and `seg train 2` all give ["seg", "train"].
+    """
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     text = re.sub(r"\b(hold|held)[\W_]out", r"\1out", text)
     text = re.sub(r"(?<=[a-z]{3})(?:dataset|set|data|images)(?![a-z])", "", text)
@@ -51,7 +54,7 @@ def words_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def split_of(name: str, loosely: bool = False) -> str:
-    """The split that a name such as `Training_set` stands for, or "". Loosely, also one such as `seg_train`."""
+    """Return the split that a name such as `Training_set` stands for, or "". `loosely` also accepts `seg_train`."""
     words = words_of(name)
     splits = {SPLIT_WORDS.get(word, "") for word in words} - ({""} if loosely else set())
     if len(splits) > 1:  # as in train_val and test-dev

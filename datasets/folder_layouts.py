@@ -1,4 +1,4 @@
-"""A user's folder: class folders or label tables, maybe in split folders, maybe in a wrapper."""
+"""Reading a user's folder: class folders or label tables, optionally inside split folders or a wrapper folder."""
 
 import os
 import re
@@ -19,19 +19,19 @@ from coopkit.utils.text import name_key
 LAYOUT = "Put each class's images into a subfolder with its name, or give a CSV file of paths and labels."
 BY_FOLDERS = "If the subfolders are the classes, pass --label-column none."
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
-TABLE_WORDS = re.compile("label|classes|annotation|metadata")  # in the name of a table of labels
-MOST_TABLES = 20  # more are notes on single images
+TABLE_WORDS = re.compile("label|classes|annotation|metadata")  # words in the file name of a label table
+MOST_TABLES = 20  # with more tables than this, most are assumed to describe single images
 CONTAINERS = {"images", "imgs", "img", "dataset"}  # never the name of a class
 PART = re.compile(r"(part|batch|fold|shard)[\W_]?\d+$", re.IGNORECASE)
 DATE = re.compile(r"[\d_. -]{4,}")
-PILES = ("_unsure", "_unknown")  # which `predict --sort-into` makes
-# Loaders that need class folders make people put unlabelled images into test/unknown and the like.
+PILES = ("_unsure", "_unknown")  # created by `predict --sort-into`
+# People put unlabelled images into folders such as test/unknown, because many loaders require class folders.
 PLACEHOLDERS = {"unknown", "unsorted", "all", "none", "no", "new", "dummy", "class", "classes", "label", "labels"}
 
 
 @dataclass(eq=False)
 class _Folder:
-    """One that has images in or below it."""
+    """A folder with images in it or in its subfolders."""
 
     path: Path
     images: list[str] = field(default_factory=list)
@@ -44,7 +44,7 @@ class _Folder:
 
 
 def read_folder(root: Path, options: DataOptions, classes: Collection[str] = ()) -> list[Example]:
-    """A subfolder with the name of one of `classes` is that class, whatever it holds."""
+    """Read the labelled images in a folder. A subfolder named after one of `classes` is always read as that class."""
     tree, reader = _tree(root), _Reader(options, classes)
     examples = reader.read(tree, "")
     unused_options = reader.wants_table and not reader.used_table
@@ -75,15 +75,15 @@ def _tree(root: Path) -> _Folder:
 class _Reader:
     def __init__(self, options: DataOptions, classes: Collection[str]) -> None:
         self.options = options
-        self.classes = set(map(name_key, classes))  # and, once they are read, those of the training split
+        self.classes = set(map(name_key, classes))  # the training split's classes are added once they are read
         self.by_folders = options.label_column == NO_COLUMN
         self.wants_table = not self.by_folders and replace(options, skip_unlabelled=False) != DataOptions()
         self.used_table = False
-        self.label_columns: list[str] | None = None  # those of the first table
-        self.no_labels: DataError | None = None  # why the first table that gave no labels gave none
+        self.label_columns: list[str] | None = None  # the label columns of the first table
+        self.no_labels: DataError | None = None  # the error from the first table that had no labels
 
     def read(self, folder: _Folder, split: str) -> list[Example]:
-        """By its subfolders and its tables. If the subfolders are no classes, by the tables alone."""
+        """Read a folder's subfolders and tables. If the subfolders are not classes, use only the tables."""
         try:
             filed = self._by_subfolders(folder, split)
         except DataError as error:
@@ -100,17 +100,17 @@ class _Reader:
         return several or bool(names & self.classes)
 
     def _tables(self, folder: _Folder) -> list[Path]:
-        """By rank, and those for training first."""
+        """Return the folder's tables, sorted by `_rank` and then with training tables first."""
         if self.by_folders:
             return []
         parents = [folder.path, *(sub for sub in _entries(folder.path) if sub.name.lower() in TABLE_FOLDERS)]
         tables = [file for parent in parents for file in _entries(parent) if file.suffix.lower() in TABLE_SUFFIXES]
-        tables = [table for table in tables if "submission" not in table.name.lower()]  # Kaggle's, with dummy labels
+        tables = [table for table in tables if "submission" not in table.name.lower()]  # Kaggle's have dummy labels
         tables = tables if len(tables) <= MOST_TABLES else list(filter(_is_for_labels, tables))
         return sorted(tables, key=lambda table: (_rank(table), split_of(table.stem, True) != "train"))
 
     def _by_tables(self, folder: _Folder, split: str, beside_classes: bool) -> list[Example]:
-        """The rows of the one table, or of one for each split. Tables of a lower rank are not needed."""
+        """Read the folder's single table, or one table per split. Tables with a worse `_rank` are skipped."""
         read: dict[str, tuple[Path, list[Example]]] = {}
         for file in self._tables(folder):
             own = split or split_of(file.stem, True)
@@ -126,7 +126,11 @@ class _Reader:
         return [example for _, listed in read.values() for example in listed]
 
     def _by_table(self, file: Path, split: str, beside_classes: bool) -> list[Example]:
-        """Nothing if it holds no labels. Beside class folders, a table of any other name may be mere notes."""
+        """Return a table's examples, or [] if it has no labels.
+
+        Next to class folders, a table whose file name does not suggest labels may only contain notes, so errors in it
+        are not fatal.
+        """
         is_notes = beside_classes and not _is_for_labels(file)
         held_out = split in ("val", "test")
         try:
@@ -164,11 +168,11 @@ class _Reader:
         return self._by_classes(folder, subs, split)
 
     def _splits(self, folder: _Folder, subs: list[_Folder]) -> dict[_Folder, str]:
-        """The subfolders that are splits. `train` beside `bus` is a class, and so is `steam_train`."""
+        """Return the subfolders that are splits. `train` next to `bus` is a class, and so is `steam_train`."""
         loose = {sub: split for sub in subs if (split := split_of(sub.path.name, True))}
         stems = {sub: [word for word in words_of(sub.path.name) if word not in SPLIT_WORDS] for sub in loose}
 
-        def has_partner(sub: _Folder) -> bool:  # as seg_train has in seg_test
+        def has_partner(sub: _Folder) -> bool:  # for example, seg_train and seg_test
             among_splits = len(loose) == len(subs) and bool(sub.subfolders)
             return any(among_splits or stems[other] == stems[sub] for other in loose if loose[other] != loose[sub])
 
@@ -195,7 +199,7 @@ class _Reader:
         )
 
     def _dataset_among(self, subs: list[_Folder]) -> _Folder | None:
-        """The one that holds the data, beside samples, masks or the like."""
+        """Return the subfolder that holds the dataset, if the others hold samples, masks or similar extras."""
         found = [
             sub
             for sub in subs
@@ -209,7 +213,11 @@ class _Reader:
         raise DataError(f"{found[0].path} may be a dataset or a class. If it is a dataset, give it. {BY_FOLDERS}")
 
     def _check_not_splits(self, subs: list[_Folder]) -> None:
-        """Only their meaning tells learn/cat and exam/cat from cat/indoor and dog/indoor. Dates are no classes."""
+        """Raise if the subfolders might be splits with unusual names rather than classes.
+
+        learn/cat and exam/cat have the same structure as cat/indoor and dog/indoor, so the user has to say which is
+        meant. Inner folders that are named after dates are ignored.
+        """
         advice = f"If these folders are splits, call them train, val and test, or give one of them. {BY_FOLDERS}"
         owners: dict[str, _Folder] = {}
         for sub in subs:
@@ -244,7 +252,7 @@ class _Reader:
         for sub in subs:
             if (other := seen.setdefault(name_key(name := sub.path.name), name)) != name:
                 raise DataError(
-                    f"CLIP reads the folder names {other!r} and {name!r} in {folder.path} alike. Merge them, or "
+                    f"CLIP cannot tell the folder names {other!r} and {name!r} in {folder.path} apart. Merge them, or "
                     "rename one."
                 )
             splits = [split_of(inner) for inner in sub.subfolders]
@@ -268,7 +276,7 @@ def _is_placeholder(name: str) -> bool:
 
 
 def _rank(table: Path) -> int:
-    """0 for train.csv and test.csv, 1 for labels.csv and the like, and 2 for any other name."""
+    """Return 0 for names like train.csv and test.csv, 1 for names like labels.csv, and 2 for any other name."""
     return 0 if split_of(table.stem, True) else 1 if TABLE_WORDS.search(table.stem.lower()) else 2
 
 
@@ -277,14 +285,14 @@ def _is_for_labels(table: Path) -> bool:
 
 
 def _reconciled(filed: list[Example], listed: list[Example], folder: Path) -> list[Example]:
-    """Where class folders and a table both label images, they must sort them alike. The table may add splits."""
+    """Merge the labels from class folders and from a table, which must agree. The table may add splits."""
     rows = {example.path: example for example in listed}
     pairs = {(example.name, rows[example.path].name) for example in filed if example.path in rows}
     keys = {(name_key(name), name_key(label)) for name, label in pairs}
     folders, labels = {name for name, _ in keys}, {label for _, label in keys}
     if not len(folders) == len(labels) == len(keys) or any(name != label in folders for name, label in keys):
         raise DataError(
-            f"The subfolders of {folder} and the table in it give its images different classes. To go by the table, "
+            f"The subfolders of {folder} and the table in it give its images different classes. To use the table, "
             f"name its column with --label-column. {BY_FOLDERS}"
         )
     numbered = all(map(str.isdigit, folders))  # the table then has the better names

@@ -42,12 +42,16 @@ class ImageFolder(DatasetBase):
         super().__init__(images.train, val=images.val, test=images.test, classnames=images.names)
 
     def test_unseen(self, trained: Collection[str] | None, digests: Callable[[Sequence[str]], Sequence[str]]) -> None:
-        """Without splits, all images are tested, except on the folder of the training run, whose test is repeated."""
+        """Test on the images that the model was not trained on.
+
+        For data without splits, that means all such images, unless the model was trained on this very folder. In that
+        case the test set of the training run is used again.
+        """
         has_splits, held_out = bool(self._found.test or self._found.val), self._read("test")
         items = held_out if has_splits else self._found.train
         if trained is None:
             log.warning(
-                "The model does not record its training images, so nothing rules out that it is tested on some. "
+                "The model does not record its training images, so the test may include some of them. "
                 "Testing on %d of the %d images of %s%s",
                 *(len(held_out), len(self._found.items), self._source),
                 ""
@@ -65,7 +69,7 @@ class ImageFolder(DatasetBase):
             )
             return
         if items and not unseen:
-            raise DataError(f"The model was trained on all images to test in {self._source}. Give other images.")
+            raise DataError(f"The model was trained on all the test images in {self._source}. Give other images.")
         if len(unseen) < len(items):
             log.warning("Testing on %d of %d images, since the model was trained on the rest", len(unseen), len(items))
         self._whole["test"] = unseen
@@ -79,12 +83,12 @@ class LabelledImages:
     val: list[Datum]
     test: list[Datum]
     _: KW_ONLY
-    groups: Mapping[str, str] = field(default_factory=dict)  # by path; an image without one is a group of its own
-    origins: Mapping[str, str] = field(default_factory=dict)  # by temporary path, an image's name, such as "row 7"
+    groups: Mapping[str, str] = field(default_factory=dict)  # by path; an image without a group forms its own
+    origins: Mapping[str, str] = field(default_factory=dict)  # maps temporary paths to display names, such as "row 7"
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "LabelledImages":
-        """With the classes in alphabetical order, and the images of each in the order of their paths."""
+        """Build from examples, with the classes in alphabetical order and each class's images sorted by path."""
         spelled = spellings(example.name for example in examples)
         names = sorted(spelled.values(), key=lambda name: clean_name(name.replace("_", " ")).lower())
         numbers = {name_key(name): label for label, name in enumerate(names)}
@@ -102,7 +106,7 @@ class LabelledImages:
         return [*self.train, *self.val, *self.test]
 
     def summary(self) -> str:
-        """A table of the images of each class in each split. Of many classes, the largest and the smallest."""
+        """Return a table of image counts by class and split. With many classes, show only the largest and smallest."""
         counts = {split: Counter(item.label for item in items) for split in SPLITS if (items := getattr(self, split))}
         totals, labels = sum(counts.values(), Counter()), list(range(len(self.names)))
         rows = [[printable(self.names[n]), *(f"{count[n]:,}" for count in counts.values())] for n in labels]
@@ -119,14 +123,15 @@ class LabelledImages:
         return "\n".join([title + f" in {len(set(self.groups.values())):,} groups" * bool(self.groups), *lines])
 
     def check_two_classes(self, source: str | os.PathLike[str]) -> None:
-        """On one class, any model scores 100%."""
+        """Require at least two classes, because any model scores 100% on one."""
         if len(self.names) < 2:
-            raise DataError(f"{source} has only one class, {self.names[0]!r}, and it takes two or more. {LAYOUT}")
+            raise DataError(f"{source} has only one class, {self.names[0]!r}, but two or more are needed. {LAYOUT}")
 
     def with_test_set(self) -> "LabelledImages":
-        """Its own, or else its validation images, or else a fifth of each class, whatever the seed.
+        """Return a copy with a test set: the test split, else the validation split, else a fifth of each class.
 
-        No validation or test image is a copy of a training image, and the fifth is made of whole groups.
+        The fifth does not depend on the seed and consists of whole groups. Copies of training images are removed from
+        the validation and test sets.
         """
         train, val, test = (self.train, self.val, self.test) if self.test else (self.train, [], self.val)
         original = _originals([item.impath for item in (*train, *val, *test)] if train else [])
@@ -154,9 +159,10 @@ def by_class(items: Iterable[Datum]) -> list[list[Datum]]:
 def read_images(
     source: str | os.PathLike[str], options: DataOptions | None = None, classes: Collection[str] = ()
 ) -> LabelledImages:
-    """All images of a folder or a label table, in the splits that it gives them. Without any, all are for training.
+    """Read a folder or a label table, keeping its splits. If it has none, all images are training images.
 
-    `classes` are those of a model, if there is one. They tell a lone class folder from a wrapper.
+    `classes` are the model's classes, if there is a model. They distinguish a single class folder from a wrapper
+    folder.
     """
     path, options = Path(source).expanduser().absolute(), options or DataOptions()
     if not path.exists():
@@ -170,7 +176,10 @@ def read_images(
 
 
 def _hold_out(items: Iterable[Datum]) -> tuple[list[Datum], list[Datum]]:
-    """By a hash of the file names, so that the choice survives moving the data, and mostly adding to it."""
+    """Hold out a fifth of each class, by a hash of the file names.
+
+    The choice stays the same when the data is moved, and mostly the same when images are added.
+    """
     train, test = [], []
     for group in by_class(items):
         group.sort(key=lambda item: sha256(os.fsencode(os.path.basename(item.impath))).digest())  # noqa: PTH119
@@ -181,7 +190,7 @@ def _hold_out(items: Iterable[Datum]) -> tuple[list[Datum], list[Datum]]:
 
 
 def hold_out_groups(items: Sequence[Datum], groups: Mapping[str, str]) -> tuple[list[Datum], list[Datum]]:
-    """Whole groups, by a hash of their names, until each class has a fifth held out. No class loses more than half."""
+    """Hold out whole groups, by a hash of their names, up to a fifth of each class and never more than half."""
     members: dict[str, list[Datum]] = {}
     for item in items:
         members.setdefault(groups.get(item.impath) or Path(item.impath).name, []).append(item)
@@ -200,7 +209,7 @@ def hold_out_groups(items: Sequence[Datum], groups: Mapping[str, str]) -> tuple[
 
 
 def _originals(paths: Sequence[str]) -> dict[str, str]:
-    """For files that have the same bytes as another, the first of them. Only files that are alike are read in full."""
+    """Map each file that has a byte-identical copy to the first such file. Only likely copies are read in full."""
 
     def size(path: str) -> int:
         return Path(path).stat().st_size
@@ -220,7 +229,7 @@ def _originals(paths: Sequence[str]) -> dict[str, str]:
     def apply(test: Callable[[str], Hashable], path: str) -> Hashable:
         try:
             return test(path) if test is size or os.path.isfile(path) else path  # noqa: PTH113 (a pipe would block)
-        except OSError:  # whoever opens it as an image will say so
+        except OSError:  # the error is reported later, when the file is opened as an image
             return path
 
     keys: dict[str, Hashable] = dict.fromkeys(paths)

@@ -1,4 +1,4 @@
-"""From a cell of a label table to the image file that it names."""
+"""Finding the image file that a cell of a label table refers to."""
 
 import os
 import re
@@ -11,14 +11,15 @@ from urllib.parse import unquote
 
 from coopkit.utils.images import IMAGE_SUFFIXES, SYSTEM_NAMES
 
-DEEPEST = 4  # levels of folders that are searched
-TABLE_FOLDERS = {"annotations", "annotation", "labels", "meta", "metadata", "csv", "splits"}  # beside the images
+DEEPEST = 4  # the number of folder levels that are searched
+# Siblings of the image folder.
+TABLE_FOLDERS = {"annotations", "annotation", "labels", "meta", "metadata", "csv", "splits"}
 UPLOADED = re.compile(r"/data/upload/(?:\d+/)?(?:[0-9a-f]{8}-)?([^/]+)$")  # by Label Studio
 SERVED = re.compile(r"/data/local-files/\?d=(.+)|^\w{2,5}://([^?]+)")
 
 
 class ImageSearch:
-    """A table may come from a system that spells paths more freely, and may leave out folders and suffixes."""
+    """Resolves a table's paths, which may differ in letter case or separators, or omit folders and suffixes."""
 
     def __init__(self, folder: Path, of_table: bool = False) -> None:
         self.folder = folder
@@ -26,7 +27,7 @@ class ImageSearch:
         self._entries = cache(_entries)
 
     def at(self, cell: str) -> list[str]:
-        """The files at that path, which is absolute or starts from the folder."""
+        """Return the files that match the cell as an absolute path, or as a path relative to the folder."""
         if os.path.isfile(path := str(self.folder / cell)):  # noqa: PTH113 (Path raises if a name is too long)
             return [path]
         found = [""]
@@ -35,13 +36,14 @@ class ImageSearch:
         return list(filter(os.path.isfile, found))
 
     def below(self, cell: str) -> list[str]:
-        """The images anywhere below the root whose paths end most like the cell."""
+        """Return the images anywhere below the root whose paths share the longest ending with the cell."""
         if uploaded := UPLOADED.search(cell):
             names = (unquote(cell.rpartition("/")[2]), unquote(uploaded[1]))
             return next(filter(None, (self._images.get(_fold(name)) for name in names)), [])
         served = SERVED.search(cell)
         *folders, name = _fold(unquote(served[1] or served[2]) if served else cell).replace("\\", "/").split("/")
-        foreign = served or re.match(r"[/\\~]|\.\.|\w:", cell)  # its folders need not exist here
+        # A path from another machine, whose folders need not exist here.
+        foreign = served or re.match(r"[/\\~]|\.\.|\w:", cell)
         folders = [folder for folder in reversed(folders) if folder != "."]
         matches: dict[int, list[str]] = defaultdict(list)
         for path in self._images.get(name, []):

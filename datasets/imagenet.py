@@ -1,4 +1,4 @@
-"""ImageNet (Russakovsky et al., 2015), and what its variants share with it: a folder per class, and its class names."""
+"""ImageNet (Russakovsky et al., 2015), and the folder layout and class names that its variants share."""
 
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ CLASSNAMES = File(drive("1-61f_ol79pViBFDG_IDlUQSwoLcn2XXF"), "classnames.txt")
 
 
 class ImageNetFamily(PublishedDataset):
-    """A split is listed on first use, in sorted order, and no listing is kept on disk. There is no validation split."""
+    """A split is listed on first use, in sorted order, and is not cached on disk. There is no validation split."""
 
     test_images: ClassVar[str]
     train_images: ClassVar[str] = ""
@@ -31,7 +31,7 @@ class ImageNetFamily(PublishedDataset):
         }
 
     def class_folders(self, names: dict[str, str]) -> dict[str, str]:
-        """Folder -> class name in label order, given WordNet id -> class name in the order of classnames.txt."""
+        """Map folders to class names in label order. `names` maps WordNet ids to names, as in classnames.txt."""
         return dict(sorted(names.items()))
 
     def subfolders(self, images: Path) -> list[str]:
@@ -51,7 +51,7 @@ class ImageNetFamily(PublishedDataset):
         if unknown := sorted(folders - classes.keys()):
             raise DataError(
                 f"{images / unknown[0]} is not a class of {self.path / CLASSNAMES.name}. "
-                f"Only class folders, such as {next(iter(classes))}/, may lie directly in {images}."
+                f"Only class folders, such as {next(iter(classes))}/, may be directly in {images}."
             )
         files = {folder: scan_folder(images / folder)[1] if folder in folders else [] for folder in classes}
         if empty := [folder for folder in classes if not files[folder]]:
@@ -63,7 +63,7 @@ class ImageNetFamily(PublishedDataset):
         if balanced and (short := [folder for folder in classes if len(files[folder]) < most]):
             raise DataError(
                 f"{images / short[0]} has {len(files[short[0]])} images, but another class has {most}, "
-                f"and all should have as many. {self.unpack_hint()}"
+                f"and all should have the same number. {self.unpack_hint()}"
             )
         items: list[Datum] = []
         for label, (folder, classname) in enumerate(classes.items()):
@@ -73,7 +73,7 @@ class ImageNetFamily(PublishedDataset):
 
 
 class ImageNetSubset(ImageNetFamily):
-    """A variant with some of ImageNet's classes, which its folders name."""
+    """A variant with a subset of ImageNet's classes, given by the names of its folders."""
 
     def class_folders(self, names: dict[str, str]) -> dict[str, str]:
         images = self.path / self.test_images

@@ -1,4 +1,4 @@
-"""Which columns of a table hold the labels, splits and groups, and what their cells mean."""
+"""Finding the label, split and group columns of a table, and interpreting their cells."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from coopkit.utils.text import name_key
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-# Headings, as `heading_key` spells them
+# Headings, normalised by `heading_key`
 NUMBER_HEADINGS = {"target", "y", "labelid", "labelidx", "classid", "classidx", "classindex", "categoryid"}
 SPLIT_HEADINGS = {"split", "set", "subset", "dataset", "partition", "usage", "phase"}
 LABEL_STUDIO = {"annotationid", "annotator", "leadtime"}
@@ -31,31 +31,31 @@ TRUE, FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n", "")
 
 
 class NoLabelsError(DataError):
-    """As far as can be told, this is no table of images and their labels."""
+    """The table does not appear to list images and their labels."""
 
 
 class UnclearLabelsError(NoLabelsError):
-    """Several of its columns may hold the labels."""
+    """Several columns of the table could hold the labels."""
 
 
 @dataclass
 class LabelTable:
-    """Cells as text. The index holds the numbers by which messages name rows."""
+    """A table whose cells are strings. Its index holds the row numbers used in messages."""
 
     frame: "DataFrame"
     source: str
     options: DataOptions
     unit: str = "Row"
-    # If given, only these columns and those with a heading such as `label` may hold the labels. A test table often has
-    # all columns of the training table but that one.
+    # If given, the labels must be in one of these columns or under a heading such as `label`. A test table often has
+    # every column of the training table except the labels, and no other column should be mistaken for them.
     expected: list[str] | None = None
-    labels: list[str] = field(default_factory=list)  # the columns that `read` took them from
+    labels: list[str] = field(default_factory=list)  # the label columns, set by `read`
 
     def where(self, row: int) -> str:
         return f"{self.unit} {row} of {self.source}"
 
     def read(self, split: str = "") -> "DataFrame":
-        """The `name`, `split` and `group` of each row that has a label. `split` holds unless a column gives it."""
+        """Return the `name`, `split` and `group` of each labelled row. `split` applies if there is no split column."""
         frame, given = self.frame, self.options.label_column
         group = find_column(self.options.group_column, frame.columns, self.source, "--group-column")
         names = [] if not given else [given] if given in frame else given.split(",")
@@ -72,7 +72,7 @@ class LabelTable:
         return self._labelled(rows, ticked)
 
     def _label_columns(self, columns: list[str]) -> list[str]:
-        """One column, or a column of 0 and 1 for each class."""
+        """Return the label column, or the one-hot columns if there is one for each class."""
         columns = [column for column in columns if heading_key(column) not in NO_LABELS]
         named = _headed(columns, LABEL_HEADINGS) if self.expected else _label_headed(columns)
         flags = list(filter(self._holds_flags, columns))
@@ -83,7 +83,8 @@ class LabelTable:
                 return flags
         found = named or [column for column in columns if self.expected is None or column in self.expected]
         if len(numbers := [column for column in found if column not in texts]) == 1:
-            # A number gives way to its name. With a name that nearly fits, the user must choose.
+            # Prefer a column of names to a column of numbers that it matches. If they only nearly match, the user must
+            # choose.
             fits = {column: self._pair_up([*numbers, column]) for column in texts}
             paired = 1 in fits.values()
             found = [*numbers * (not paired), *(c for c in texts if c in found or fits[c] <= (1 if paired else 1.5))]
@@ -97,11 +98,14 @@ class LabelTable:
         )
 
     def _holds_ids(self, column: str, is_text: bool) -> bool:
-        """Nearly every row has its own value, as with ids, measurements and captions. A few names may be classes."""
+        """Return whether nearly every row has a different value, as with ids, measurements and captions.
+
+        Up to 20 distinct strings may still be class names.
+        """
         return _whole_numbers(self.frame[column]).nunique() > max(0.9 * len(self.frame), 20 if is_text else 2)
 
     def _pair_up(self, columns: list[str]) -> float:
-        """How many combinations of their values there are for each value. It is 1 if they all say the same."""
+        """Return the number of distinct value combinations per value. It is 1 if the columns match one to one."""
         cells = self.frame[columns].drop_duplicates().apply(lambda cells: _filled(_whole_numbers(cells))).dropna()
         cells = cells.map(name_key).drop_duplicates()
         return len(cells) / cells.nunique().min() if len(cells) else math.inf
@@ -129,7 +133,7 @@ class LabelTable:
         names = _whole_numbers(self.frame[column].str.replace(r"""^\[(['"])([^'"]*)\1\]$""", r"\2", regex=True))
         known = set(names.unique()) - {""}
         for row, name in names.drop_duplicates().items():
-            parts = set(re.split(r"[ ,;|]+", name))  # as in `cat dog`, which is how fastai and Kaggle list several
+            parts = set(re.split(r"[ ,;|]+", name))  # fastai and Kaggle write several labels as `cat dog`
             joined = len(parts) > 1 and parts <= known and not self.options.label_column
             if joined or re.match(r"""[\[{(]\s*['"{]|\[[\d.]+, """, name):
                 raise self._several(row, f"{name!r:.100}")
@@ -142,12 +146,12 @@ class LabelTable:
         )
 
     def _split_columns(self, columns: list[str]) -> list[str]:
-        """Under whatever heading, or the test images would be trained on."""
+        """Find the split columns under any heading, because missing one would put test images into training."""
         if given := self.options.split_column:
             return [] if given == NO_COLUMN else [find_column(given, self.frame.columns, self.source, "--split-column")]
         columns = [column for column in columns if heading_key(column) not in NO_LABELS]
         headed = [column for column in columns if heading_key(column) in SPLIT_HEADINGS or "split" in column.lower()]
-        if len(columns) < 2 and not self.options.label_column:  # that one holds the labels
+        if len(columns) < 2 and not self.options.label_column:  # the only column must hold the labels
             return _headed(columns, {"split"})
         worded = [c for c in columns if heading_key(c) not in LABEL_HEADINGS and _names_splits(self.frame[c])]
         flags = [c for c in columns if split_of(c) not in ("", UNLABELLED) and self.frame[c].nunique() < 5]
@@ -206,7 +210,7 @@ def find_column(given: str | None, columns: Iterable[str], source: str, option: 
 
 
 def _names_splits(cells: "Series") -> bool:
-    """Most cells do, or a test split occurs among few other words."""
+    """Return whether most cells name a split, or val or test occurs with train or among very few other values."""
     splits = cells.map(split_of)
     held_out = splits.isin(["val", "test"]).any() and (splits.eq("train").any() or cells.nunique() < 4)
     return held_out or splits.ne("").mean() >= 0.5
@@ -229,14 +233,14 @@ def _filled(cells: "Series") -> "Series":
 
 
 def _plain(cell: str) -> str:
-    """1 for 1.0, and for 1.000e+00, as NumPy writes it."""
+    """Return "1" for "1.0", and for NumPy's "1.000e+00"."""
     if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", cell) and float(cell).is_integer():
         return str(int(float(cell)))
     return re.sub(r"^(-?\d+)(?:\.0+|,0)$", r"\1", cell)
 
 
 def _whole_numbers(cells: "Series") -> "Series":
-    """A missing value turns a column of whole numbers into 1.0, 2.0 and so on."""
+    """Undo the conversion of integers to 1.0, 2.0 and so on, which a missing value causes in exported tables."""
     short = cells.map(cache(_plain))
     whole = _filled(short).str.fullmatch(r"-?\d+").all()
     return short if whole else short.where(short.isin(cells.unique()), cells)

@@ -29,7 +29,7 @@ def read_labels(file: Path, options: DataOptions) -> list[Example]:
 
 
 def open_table(file: Path, options: DataOptions) -> tuple[LabelTable, ImageSearch]:
-    """Its cells, and where to look for its images."""
+    """Return the table, and an ImageSearch for its images."""
     text = table_text(file, "label file")
     search = ImageSearch(image_dir(options)) if options.image_dir else ImageSearch(file.absolute().parent, True)
     if file.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
@@ -40,7 +40,7 @@ def open_table(file: Path, options: DataOptions) -> tuple[LabelTable, ImageSearc
 
 
 def listed_examples(table: LabelTable, search: ImageSearch, split: str = "") -> list[Example]:
-    """Of a table with a column of paths."""
+    """Return the examples of a table that has a column of paths."""
     column, locate = _path_column(table, search)
     copies = [other for other in table.frame if other == column or _has_suffixes(table.frame[other][:SAMPLE_ROWS])]
     cells, table.frame = table.frame[column], table.frame.drop(columns=copies)
@@ -58,7 +58,7 @@ def image_dir(options: DataOptions) -> Path:
 
 
 def text_frame(columns: Iterable[tuple[Any, Iterable[Any]]], index: Iterable[int]) -> "DataFrame":
-    """From headings and their values. Headings that repeat are told apart by spaces at their end."""
+    """Build a frame of strings from (heading, values) pairs. Repeated headings get trailing spaces."""
     import pandas
 
     cells: dict[str, list[str]] = {}
@@ -71,7 +71,7 @@ def text_frame(columns: Iterable[tuple[Any, Iterable[Any]]], index: Iterable[int
 
 
 def _cell_text(value: Any) -> str:
-    """A value from JSON or from memory, as a CSV file would hold it."""
+    """Convert a value from JSON or from memory to the text that a CSV file would hold."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple) and len(value) < 2:
         return _cell_text(value[0]) if value else ""
@@ -79,7 +79,7 @@ def _cell_text(value: Any) -> str:
 
 
 def _csv_frame(text: str, file: Path, options: DataOptions, search: ImageSearch) -> "DataFrame":
-    """The header may be missing or repeated, and may have a title above it. Without one, columns count from 1."""
+    """Parse CSV text. The header may be missing, repeated or below a title. Without one, columns are named 1, 2, ..."""
     separator = separator_of(text, file)
     rows = list(rows_of(text, separator, file))
     known = PATH_HEADINGS | LABEL_HEADINGS | SPLIT_HEADINGS
@@ -94,7 +94,7 @@ def _csv_frame(text: str, file: Path, options: DataOptions, search: ImageSearch)
     if headed := [n for n in wide if n < start and rows[n].columns(known)]:
         best = max(headed, key=lambda n: (len(rows[n].columns(known)), len(rows[n].cells)))
         header, rows = rows[best].cells, rows[best + 1 :]
-    else:  # a row that shares a cell with those below it is no title, so its file is missing
+    else:  # a row that shares a value with another row is data with a missing file, not a title
         seen = Counter(cell for row in rows for cell in enumerate(row.cells) if cell[1])
         shared = [n for n in wide if any(seen[cell] > 1 for cell in enumerate(rows[n].cells))]
         if start == len(rows):
@@ -113,7 +113,7 @@ def _csv_frame(text: str, file: Path, options: DataOptions, search: ImageSearch)
 
 
 def _json_frame(text: str, file: Path) -> tuple["DataFrame", str]:
-    """A list of objects, an object a line, or one object from paths to labels."""
+    """Parse a list of objects, one object per line, or a single object that maps paths to labels."""
 
     def parse(part: str, line: int) -> Any:
         try:
@@ -138,7 +138,7 @@ def _json_frame(text: str, file: Path) -> tuple["DataFrame", str]:
 
 
 def _task(task: dict[str, Any]) -> dict[str, Any]:
-    """One of Label Studio's full JSON export, with the columns of its CSV export."""
+    """Convert a task from Label Studio's full JSON export to the columns of its CSV export."""
     choices: dict[str, list[str]] = {}
     for annotation in task["annotations"]:
         for result in [] if annotation.get("was_cancelled") else annotation["result"]:
@@ -152,11 +152,14 @@ def _has_suffixes(cells: "Series") -> bool:
 
 
 def _path_column(table: LabelTable, search: ImageSearch) -> tuple[str, Locate]:
-    """The column that names the most files, and how they are found. Folders are searched only if need be."""
+    """Return the column that matches the most files, and the function that finds them.
+
+    Subfolders are searched only if the cells do not resolve as paths.
+    """
     frame, source = table.frame, table.source
     given = find_column(table.options.path_column, frame.columns, source, "--path-column")
     sample = frame[[given] if given else frame.columns].iloc[:: len(frame) // SAMPLE_ROWS + 1]
-    # Ids without a suffix count last, since a column of row numbers or labels may match 0.jpg and 1.jpg too.
+    # Prefer columns with image suffixes, since row numbers or labels may also match 0.jpg and 1.jpg.
     suffixed = [column for column in sample if _has_suffixes(sample[column])]
     columns = suffixed or [column for column in sample if heading_key(column) not in LABEL_HEADINGS or given]
     for locate in (search.at, search.below):
@@ -166,7 +169,7 @@ def _path_column(table: LabelTable, search: ImageSearch) -> tuple[str, Locate]:
             best = [column for column in best if heading_key(column) in PATH_HEADINGS] or best
             if len({tuple(sample[column].map(lambda cell, find=locate: str(find(cell)))) for column in best}) > 1:
                 raise DataError(
-                    f"Several columns of {source} hold paths of files. Name that of the images with --path-column: "
+                    f"Several columns of {source} hold paths of files. Name the image column with --path-column: "
                     f"{', '.join(map(repr, best))}."
                 )
             if suffixed or given or 2 * most >= len(sample):
@@ -203,9 +206,9 @@ def _split_above(path: str, folder: Path, loosely: bool = True) -> str:
 
 
 def _splits_of_paths(rows: "DataFrame", folder: Path) -> "Series | str":
-    """Those of the folders above the images, unless all are in one, or those folders are the classes."""
+    """Infer splits from the images' folders. Return "" if they give only one split, or are the class folders."""
     splits = rows["path"].map(lambda path: _split_above(path, folder))
-    if not splits.eq("train").any():  # without seg_train, seg_test may be any folder
+    if not splits.eq("train").any():  # a name like seg_test counts as a split only if there is a training split too
         splits = rows["path"].map(lambda path: _split_above(path, folder, loosely=False))
     are_classes = (splits.ne("") & splits.eq(rows["name"].map(lambda name: split_of(name, True)))).any()
     return splits if splits.nunique() > 1 and not are_classes else ""

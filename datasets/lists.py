@@ -1,4 +1,4 @@
-"""Readers for the lists that datasets come with."""
+"""Readers for the split files and lists that come with datasets."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 def read_split_file(file: Path, images: Path) -> dict[str, Any]:
-    """The arguments of DatasetBase, from a JSON object whose splits list [path under `images`, label, class name]."""
+    """Return the arguments of DatasetBase from a JSON file that lists [path, label, class name] for each split.
+
+    The paths are relative to `images`.
+    """
     content = read_json(file, "split file", unique=True)
     if not isinstance(content, dict) or not all(isinstance(content.get(name), list) for name in SPLITS):
         raise DataError(f"The split file {file} needs the lists train, val and test. Replace it.")
@@ -28,7 +31,7 @@ def read_split_file(file: Path, images: Path) -> dict[str, Any]:
 
     train, val, test = ([datum(row) for row in content[name]] for name in SPLITS)
     tested = {item.impath for item in test}
-    for name, items in (("train", train), ("val", [] if val == test else val)):  # DatasetBase drops such a val
+    for name, items in (("train", train), ("val", [] if val == test else val)):  # DatasetBase drops a val equal to test
         if leaked := [item.impath for item in items if item.impath in tested]:
             raise DataError(
                 f"The split file {file} has {len(leaked):,} test image(s) in {name} too, such as {leaked[0]}. "
@@ -38,7 +41,7 @@ def read_split_file(file: Path, images: Path) -> dict[str, Any]:
 
 
 def read_lines(file: Path) -> list[str]:
-    """The lines that are not empty, without blanks around them."""
+    """Return the non-empty lines, stripped of whitespace."""
     lines = [line for line in map(str.strip, read_text(file, "list").splitlines()) if line]
     if not lines:
         raise DataError(f"The list {file} is empty. Replace it.")
@@ -46,7 +49,7 @@ def read_lines(file: Path) -> list[str]:
 
 
 def read_pairs(file: Path) -> dict[str, str]:
-    """Lines of `<key> <value, which may hold blanks>`, in their order."""
+    """Read lines of the form `<key> <value>`, in order. The value may contain spaces."""
     pairs: dict[str, str] = {}
     for line in read_lines(file):
         key, *value = line.split(maxsplit=1)
@@ -59,7 +62,7 @@ def read_pairs(file: Path) -> dict[str, str]:
 
 
 def look_up(table: Mapping[str, T], key: str, file: Path) -> T:
-    """The entry of one list, read from `file`, that another list refers to."""
+    """Return `table[key]`, or raise an error that names `file`, the list that `table` was read from."""
     if key not in table:
         raise DataError(f"The list {file} has no entry for {key!r:.100}. The dataset's lists disagree: replace them.")
     return table[key]

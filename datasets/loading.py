@@ -1,4 +1,4 @@
-"""Batches of transformed images. torch is imported on use, because listing the datasets imports this module."""
+"""Loading batches of transformed images. torch is imported lazily, because listing the datasets imports this."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ def load_batches(
     workers: int = 0,
     pin_memory: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """For each list of indices in `batches`, a dict of `img`, `label`, `domain`, `impath` and `index`.
+    """Yield a dict of `img`, `label`, `domain`, `impath` and `index` for each list of indices in `batches`.
 
-    With `seed`, or one for each batch, an image's augmentation depends on that seed and its index alone, so neither
-    the number of workers nor resuming within an epoch changes it, and the global generator is never used.
+    `seed` is one seed, or one per batch. With it, an image's augmentation depends only on the seed and the image's
+    index, so it does not change with the number of workers or after resuming, and the global generator is not used.
     """
     jobs = zip(batches, seed if isinstance(seed, Iterable) else repeat(seed), strict=False)
     workers = min(workers, len(batches)) if isinstance(batches, Sized) else workers
@@ -50,9 +50,9 @@ def load_batches(
 
 
 def _can_fork() -> bool:
-    """A process that starts in any other way runs the user's script again, unless the script guards against that."""
+    """Return whether workers can be forked. Other start methods rerun a script that has no `__main__` guard."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return method == "fork" and not multiprocessing.current_process().daemon  # a pool's worker may have no children
+    return method == "fork" and not multiprocessing.current_process().daemon  # a pool's worker cannot have children
 
 
 def _in_processes(reader: Any, jobs: Iterator[Job], workers: int, pin_memory: bool) -> Iterable[Any]:
@@ -73,7 +73,7 @@ def _in_processes(reader: Any, jobs: Iterator[Job], workers: int, pin_memory: bo
 
 
 def _in_threads(reader: Any, jobs: Iterator[Job], workers: int, pin_memory: bool) -> Iterable[Any]:
-    """Pillow and NumPy release the GIL while they decode and resize."""
+    """Load the batches in threads. Pillow and NumPy release the GIL while they decode and resize."""
     with ThreadPoolExecutor(workers) as pool:
         submitted = (pool.submit(reader.__getitem__, job) for job in jobs)
         ahead = deque(islice(submitted, workers))
@@ -85,7 +85,10 @@ def _in_threads(reader: Any, jobs: Iterator[Job], workers: int, pin_memory: bool
 
 @contextmanager
 def explaining_dead_workers() -> Iterator[None]:
-    """torch reports a worker's death from a signal handler, and so in the middle of whatever uses the batches."""
+    """Turn the death of a DataLoader worker into a RunError.
+
+    torch raises that error from a signal handler, so it can appear anywhere in the code that uses the batches.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -99,7 +102,7 @@ def explaining_dead_workers() -> Iterator[None]:
 
 def _start_worker(_number: int) -> None:
     follow_parent()
-    # A scheduler sends this to every process of a job. Any other status would break off the parent's last step.
+    # A scheduler sends SIGTERM to every process of a job. A non-zero exit status would abort the parent's last step.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 

@@ -19,13 +19,13 @@ log = logging.getLogger("coopkit")
 
 
 class PublishedDataset(DatasetBase):
-    """A subclass declares its files, and reads them in `read`. Nothing is written into its folder."""
+    """A subclass declares its files and reads them in `read`. Loading never writes into the dataset's folder."""
 
     folder: ClassVar[str]
-    sources: ClassVar[tuple[Source, ...]]  # their names are the folder's layout
+    sources: ClassVar[tuple[Source, ...]]  # their `names` define the folder's layout
     class_count: ClassVar[int]  # as published
     sizes: ClassVar[tuple[int, int, int]]  # images in train, val and test, as published
-    alternatives: ClassVar[dict[str, str]] = {}  # a name in the layout -> another that serves as well
+    alternatives: ClassVar[dict[str, str]] = {}  # maps a name in the layout to an accepted substitute
 
     def __init__(self, cfg: "CfgNode") -> None:
         self.path = self.location(cfg.DATASET.ROOT)
@@ -34,13 +34,13 @@ class PublishedDataset(DatasetBase):
                 f"There is no folder {self.path}. Set --root to the folder that holds {self.folder}/, "
                 f"or run `{self._download_command()}`."
             )
-        # A missing folder of images harms only the splits that lie in it, so `split` reports it.
+        # A missing image folder affects only the splits that use it, so it is reported by `split` instead.
         if not all(name.endswith("/") for name in self.missing()):
             raise DataError(f"{type(self).__name__} is incomplete. {self.repair_hint()}")
         super().__init__(**self.read())
 
     def read(self) -> dict[str, Any]:
-        """The arguments of DatasetBase."""
+        """Return the arguments of DatasetBase."""
         raise NotImplementedError
 
     @classmethod
@@ -53,7 +53,7 @@ class PublishedDataset(DatasetBase):
 
     @classmethod
     def find(cls, folder: Path, name: str) -> Path:
-        """The path of a name in the layout, or of its alternative if only that exists."""
+        """Return the path of a name in the layout, or of its alternative if only the alternative exists."""
         path, other = folder / name, folder / cls.alternatives.get(name, name)
         return other if other.exists() and not path.exists() else path
 
@@ -77,7 +77,7 @@ class PublishedDataset(DatasetBase):
         if name == "test" and found != published:
             log.warning(
                 f"This copy of {type(self).__name__} has {found:,} test images, not {published:,}: "
-                "its accuracy does not compare with published figures."
+                "its accuracy is not comparable with published figures."
             )
         return items
 
@@ -93,9 +93,9 @@ class PublishedDataset(DatasetBase):
 
 
 class ZhouDataset(PublishedDataset):
-    """Labels, names and order come from the split file of Zhou et al. (CoOp) alone. No split is ever made up."""
+    """A dataset whose splits, labels, names and order all come from the split file of Zhou et al. (CoOp)."""
 
-    images: ClassVar[str]  # the folder that the split file's paths start from
+    images: ClassVar[str]  # the folder that the split file's paths are relative to
 
     def read(self) -> dict[str, Any]:
         (split_file,) = (name for name in self.layout() if name.endswith(".json"))

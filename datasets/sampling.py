@@ -11,21 +11,21 @@ MAX_VAL_SHOTS = 4
 
 
 def sample_shots(items: Iterable[Datum], shots: int, rng: random.Random) -> list[Datum]:
-    """`shots` items of each class. A smaller class is kept whole, and draws nothing from `rng`."""
-    groups: dict[int, list[Datum]] = {}  # in order of first appearance, on which CoOp's picks depend
+    """Sample `shots` items per class. A class with fewer items is kept whole, without drawing from `rng`."""
+    groups: dict[int, list[Datum]] = {}  # in order of first appearance, which is needed to reproduce CoOp's sample
     for item in items:
         groups.setdefault(item.label, []).append(item)
     return [item for group in groups.values() for item in (group if len(group) < shots else rng.sample(group, shots))]
 
 
 def sample_few_shot(train: list[Datum], val: list[Datum], shots: int, seed: int) -> tuple[list[Datum], list[Datum]]:
-    """The training and validation images that CoOp picks with this seed."""
+    """Return the training and validation images that CoOp picks with this seed."""
     rng = random.Random(seed)
     return sample_shots(train, shots, rng), sample_shots(val, min(shots, MAX_VAL_SHOTS), rng)
 
 
 def class_range(num_classes: int, subset: str) -> range:
-    """The labels of `all`, `base` or `new`. With an odd count, base has one class more."""
+    """Return the labels of `all`, `base` or `new`. With an odd number of classes, base gets the extra one."""
     middle = (num_classes + 1) // 2
     ranges = {"all": range(num_classes), "base": range(middle), "new": range(middle, num_classes)}
     if subset not in ranges:
@@ -34,6 +34,6 @@ def class_range(num_classes: int, subset: str) -> range:
 
 
 def keep_classes(items: Iterable[Datum], labels: range) -> list[Datum]:
-    """The items with one of `labels`, in their order, with the labels renumbered from 0."""
+    """Keep the items whose label is in `labels`, in order, and renumber the labels from 0."""
     kept = [item for item in items if item.label in labels]
     return [replace(item, label=item.label - labels.start) for item in kept] if labels.start else kept

@@ -1,11 +1,11 @@
-"""Where a dataset's files come from. `names` are what a source puts into the dataset's folder; folders end in /."""
+"""Download sources. A source's `names` are the entries it adds to the dataset's folder; folders end in /."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class File:
-    """One file, saved as it comes."""
+    """A single file, saved unchanged."""
 
     url: str
     name: str
@@ -29,7 +29,7 @@ class Archive:
 
 @dataclass(frozen=True)
 class Manual:
-    """Files behind a login, or whose source is gone."""
+    """Files that must be fetched by hand, because they need a login or are no longer hosted."""
 
     names: tuple[str, ...]
     steps: str

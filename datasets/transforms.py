@@ -1,4 +1,4 @@
-"""Image transforms. torch is imported on use, because listing the datasets imports this module."""
+"""Image transforms. torch is imported lazily, because listing the datasets imports this module."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 TENSOR_STEPS = ("cutout", "normalize", "gaussian_noise", "instance_norm")
 TEST_STEPS = ("normalize", "instance_norm")
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
-RESIZES = ("crop", "squash")  # CoOp's centre crop, or the whole picture stretched to the input size
-MAX_ASPECT = 64  # beyond it, only the part of a picture that the centre crop keeps is resized
+RESIZES = ("crop", "squash")  # CoOp's centre crop, or the whole image stretched to the input size
+MAX_ASPECT = 64  # above this aspect ratio, only the region that the centre crop keeps is resized
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Transform:
 
 
 def build_transform(cfg: CfgNode, train: bool) -> Transform:
-    """The transform that the INPUT node describes. Steps run in Dassl's order, whatever the order of the list."""
+    """Build the transform that the INPUT node describes. Steps run in Dassl's order, not in the order listed."""
     known = (*augmentations.IMAGE_STEPS, *TENSOR_STEPS, "center_crop")
     for name in cfg.TRANSFORMS:
         if name not in known:
@@ -50,7 +50,9 @@ def build_transform(cfg: CfgNode, train: bool) -> Transform:
     if len(cfg.SIZE) != 2 or min(cfg.SIZE) < 1:
         raise ConfigError(f"INPUT.SIZE is {cfg.SIZE}. Give a height and a width, such as (224, 224).")
     if len(cfg.PIXEL_MEAN) != 3 or len(cfg.PIXEL_STD) != 3 or min(cfg.PIXEL_STD) <= 0:
-        raise ConfigError("INPUT.PIXEL_MEAN and INPUT.PIXEL_STD need three numbers each, and the latter above 0.")
+        raise ConfigError(
+            "INPUT.PIXEL_MEAN and INPUT.PIXEL_STD need three numbers each, and PIXEL_STD must be above 0."
+        )
 
     if train and not cfg.NO_TRANSFORM:
         names = list(cfg.TRANSFORMS)
@@ -75,7 +77,7 @@ def squash(image: Image.Image, size: tuple[int, ...], resample: Image.Resampling
 
 
 def resize_and_crop(image: Image.Image, size: tuple[int, ...], resample: Image.Resampling) -> Image.Image:
-    """torchvision's Resize(max(size)) and CenterCrop(size), without the seconds that importing it takes."""
+    """Apply torchvision's Resize(max(size)) and CenterCrop(size), without its slow import."""
     height, width = size
     short = max(size)
     long = int(short * max(image.size) / min(image.size))
@@ -88,7 +90,7 @@ def resize_and_crop(image: Image.Image, size: tuple[int, ...], resample: Image.R
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    """In NumPy, like `normalize`, because torch would start threads of its own under each decoding thread."""
+    """Convert to a float tensor. Like `normalize`, this uses NumPy: torch would start threads in each loader thread."""
     import torch
 
     return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(255))

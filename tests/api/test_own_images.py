@@ -60,7 +60,7 @@ def test_nothing_is_left_out_in_silence(make_photos, caplog):
 def test_names_that_clip_reads_alike(make_photos):
     apart = unicodedata.normalize("NFD", "café")
     assert read_images(make_photos({f"train/{apart}": 1, "test/café": 1})).names == ["café"]
-    with pytest.raises(DataError, match="alike"):
+    with pytest.raises(DataError, match=r"cannot tell the folder names .* apart"):
         read_images(make_photos({"sea_lion": 1, "Sea lion": 1}, "other"))
 
 
@@ -241,7 +241,7 @@ def test_class_lists(text):
         ("Pets\n====\ncat\ndog", "Line 2 .* a class or a title"),
         ("Pets\n0 cat\n1 dog", "a title above numbered names"),
         ("cat,small\ndog,large", "several columns"),
-        ('{"cat": "small", "dog": "large"}', "holds no list"),
+        ('{"cat": "small", "dog": "large"}', "has no list"),
         ("['cat', 'dog'", "is not valid"),
     ],
 )
