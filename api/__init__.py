@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from coopkit.findings import Finding
     from coopkit.fitting import fit
     from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable
-else:  # out of a type checker's sight, so that it still finds misspelt names
+else:  # hidden from type checkers, so that they still report misspelt names
 
     def __getattr__(name):
         if name not in __all__:

@@ -1,4 +1,4 @@
-"""How good a fitted model is: its accuracy on images that it never saw, and its calibration on them."""
+"""Measuring a fitted model's accuracy on held-out images, and calibrating it on them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -26,17 +26,17 @@ SPLIT, FOLDS, FIFTH = "the test split", "cross-validation", "a held-out fifth"
 @dataclass(frozen=True)
 class Assessment:
     items: list[Datum]  # the training images, then those of the test split or the held-out fifth
-    scored: OutOfFold  # of the items
+    scored: OutOfFold  # the items' features, folds and logits
     reported: Tensor  # [N], boolean: the items that `held_out` counts
     calibration: Calibration
-    strangeness: Tensor  # [N], beside the training images of other folds; above 1, an image would be unknown
+    strangeness: Tensor  # [N]: the distance to the training images of other folds; above 1, an image counts as unknown
     held_out: HeldOut | None
-    splits: list[str]  # the split that the data puts each item in
-    scenes: Tensor  # [N]: for each item the first of its burst or group, in any split
-    originals: list[int] | None  # for each item the first that shows the same picture, if their pixels were compared
+    splits: list[str]  # each item's split in the user's data
+    scenes: Tensor  # [N]: the index of the first item of each item's burst or group, across splits
+    originals: list[int] | None  # the index of the first copy of each item, or None if copies were not searched for
 
     def decisions(self, rows: Tensor) -> list[Decision]:
-        """The held-out predictions for some of the items, as the calibrated model gives them."""
+        """Return the calibrated held-out predictions for the items at `rows`."""
         logits, strangeness = self.scored.logits[rows], self.strangeness[rows]
         confidences = self.calibration(logits, strangeness)[1]
         details = [{"unknown": unknown} for unknown in (strangeness > 1).tolist()]
@@ -51,9 +51,10 @@ class _KeepFeatures(Step):
 
 
 def assess(model: Model, images: LabelledImages, source: str, seen: Collection[str] | None) -> Assessment:
-    """`model` has just been trained on `images.train`, and `source` says what `images.test` is.
+    """Evaluate and calibrate a model that has just been trained on `images.train`.
 
-    `seen` has the digests of the images that trained a warm start, or is None if those are not known.
+    `source` says where `images.test` came from. `seen` holds the digests of the images that the initial weights were
+    trained on, or is None if they are unknown.
     """
     train, test, method = images.train, images.test, model.method
     own = method.out_of_fold if isinstance(method, Ridge) else None
@@ -92,7 +93,7 @@ def assess(model: Model, images: LabelledImages, source: str, seen: Collection[s
 
 
 def score(model: Model, items: Sequence[Datum], tested: bool) -> OutOfFold:
-    """The features and logits of images, with the bursts and groups among them as folds."""
+    """Compute the features and logits of images. Each burst or group among them becomes one fold."""
     features, logits = [], []
     with progress_bar("evaluating", len(items)) as bar:
         for scores in model.score(items, [*model.method.steps(), _KeepFeatures()]):
@@ -111,10 +112,10 @@ def _joined(train: OutOfFold, test: OutOfFold) -> OutOfFold:
 
 
 def _warn_of_leaks(images: LabelledImages, copies: Tensor, similar: Tensor) -> None:
-    """Both masks are over the training images and then the test images."""
+    """Warn about test images that leak into training. Both masks cover the training images, then the test images."""
     messages = (
         "Not testing on %d copies of training images, such as %s",
-        "%d test image(s), such as %s, share a scene or a group with a training image, which flatters the accuracy. "
+        "%d test image(s), such as %s, share a scene or a group with a training image, which inflates the accuracy. "
         "`coopkit audit` lists them.",
     )
     for message, leaks in zip(messages, (copies, similar), strict=True):
@@ -123,7 +124,10 @@ def _warn_of_leaks(images: LabelledImages, copies: Tensor, similar: Tensor) -> N
 
 
 def _zero_shot(model: Model, items: Sequence[Datum], features: Tensor, rows: Tensor) -> list[int]:
-    """What the backbone alone makes of the class names. Ridge's features begin with the frozen ones."""
+    """Return the backbone's zero-shot predictions, or [] if it has no text encoder.
+
+    With Ridge no image is encoded again, because its features begin with the backbone's frozen ones.
+    """
     backbone = model.backbone
     if "text" not in backbone.offers:
         return []

@@ -43,13 +43,13 @@ def audit(
 ) -> list[Finding]:
     """Find likely wrong labels, strays, copies and leaks between splits, and return the most doubtful first.
 
-    The arguments are those of `fit`. `output` is a CSV file to write them to.
+    The arguments are the same as for `fit`, except that `output` is a CSV file to write the findings to.
     """
     source, options = source_name(images), data_options_of(audit, data_options)
     target = check_output(output, overwrite, [source]) if output is not None else None
     given = presets.with_preset(preset, named_settings(backbone=backbone, seed=1) | dict(settings or {}))
     if TRAINER_REGISTRY.get(given["TRAINER.NAME"]).__name__ != presets.PRESETS["default"]:
-        raise ConfigError("An audit cross-validates every image, which only the presets fast and default can afford.")
+        raise ConfigError("An audit cross-validates every image, which only the presets fast and default can do.")
     with labelled_images(images, labels, options) as found:
         log.info("%s", found.summary())
         chosen = select(replace(found, train=found.items, val=[], test=[]), source, skip_unreadable=True)
@@ -74,9 +74,9 @@ def audit(
 
 
 def _with_copies_grouped(items: list[Datum], originals: list[int]) -> list[Datum]:
-    """Group each image with its copies, or a copy under another label would count against it.
+    """Put each image into one group with its copies, so that a copy with another label does not count against it.
 
-    Other images can still form bursts.
+    Images without copies or a group stay ungrouped, so they can still form bursts.
     """
     folds = folds_of(torch.tensor(originals), [item.domain for item in items]).tolist()
     sizes = Counter(folds)

@@ -1,4 +1,4 @@
-"""Which files show one picture, maybe resized or saved in another format. It goes by pixels, whatever the backbone."""
+"""Finding copies of an image, even resized or in another format. This compares pixels and uses no backbone."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +16,16 @@ from coopkit.utils.images import open_image
 from coopkit.utils.logs import progress_bar
 
 SIDE, NEIGHBOURS, CHUNK, MOST_THREADS = 16, 4, 1024, 8
-# Thumbnails of one picture differ by at most a share of its contrast, plus a level of brightness if it was resized.
+# Thumbnails of copies differ by at most this fraction of their contrast, plus one grey level if one was resized.
 OF_CONTRAST, ROUNDING = 0.15, 1.0
-OF_CROWD = 0.5  # at equal sizes, also by less than this share of the distance to the farthest of the NEIGHBOURS
-DETAIL, REDUCTION, ANYWHERE = 96, 4, 16  # reduced fourfold, to at most 96 pixels, no pixel differs by more levels
+# Copies of equal size are also closer than this fraction of the distance to the farthest of the NEIGHBOURS.
+OF_CROWD = 0.5
+# Downscaled 4 times, to at most 96 pixels, copies differ nowhere by more than 16 levels.
+DETAIL, REDUCTION, ANYWHERE = 96, 4, 16
 
 
 def find_originals(paths: Sequence[str]) -> list[int]:
-    """For each image, the first one that shows the same picture, which may be itself."""
+    """Return, for each image, the index of its first copy, which may be the image itself."""
     first: dict[str, int] = {}
     links = [first.setdefault(digest, n) for n, digest in enumerate(file_digests(paths))]
     distinct = list(first.values())
@@ -35,7 +37,7 @@ def find_originals(paths: Sequence[str]) -> list[int]:
 
 
 def _thumbnails(paths: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """[N, SIDE * SIDE, 3] in bytes, and the images' sizes [N, 2]."""
+    """Return uint8 thumbnails [N, SIDE * SIDE, 3] and the images' sizes [N, 2]."""
     pixels, sizes = np.empty((len(paths), SIDE, SIDE, 3), np.uint8), np.empty((len(paths), 2), int)
 
     def read(n: int) -> None:
@@ -50,9 +52,10 @@ def _thumbnails(paths: Sequence[str]) -> tuple[Tensor, Tensor]:
 
 
 def _candidates(pixels: Tensor, sizes: Tensor) -> Iterator[tuple[int, int]]:
-    """Pairs with nearly equal thumbnails.
+    """Yield pairs of images with nearly equal thumbnails.
 
-    A fixed camera's photos can differ by noise alone. Unlike copies, they come as a crowd, all of one size.
+    Photos from a fixed camera can also differ only by noise. Unlike copies, they form a dense cluster of images of one
+    size, so such clusters are excluded.
     """
     mean = torch.from_numpy(pixels.numpy().mean(0, dtype=np.float32))
     found = nearest(torch.cat([F.normalize((p - mean).flatten(1)).half() for p in pixels.split(CHUNK)]), NEIGHBOURS)
@@ -68,7 +71,7 @@ def _candidates(pixels: Tensor, sizes: Tensor) -> Iterator[tuple[int, int]]:
 
 
 def _same_in_detail(*paths: str) -> bool:
-    """A thumbnail hides a small object that has moved."""
+    """Compare two images at a higher resolution, because a thumbnail can hide a small object that has moved."""
     images = list(map(open_image, paths))
     side = max(1, min(DETAIL, *(min(image.size) // REDUCTION for image in images)))
     one, other = (np.array(image.resize((side, side), Image.Resampling.BILINEAR), np.float32) for image in images)

@@ -20,25 +20,25 @@ from coopkit.utils.text import printable
 
 WRONG, DOUBTFUL, TWO_LABELS, STRAY = "likely wrong label", "doubtful label", "two labels", "stray"
 LEAK, COPY, CLOSE, UNREADABLE = "leak", "copy", "close call", "unreadable"
-WORSE_LABELS, CLEAR, DOUBTS, BETTER_LABELS, LEAKS, COPIES, CLOSE_CALLS = range(7)  # the parts of the list
+WORSE_LABELS, CLEAR, DOUBTS, BETTER_LABELS, LEAKS, COPIES, CLOSE_CALLS = range(7)  # tiers, in ranking order
 
-# A label is clearly wrong where another class leads by so many logits, no neighbour has the label, and most have that
-# other class.
+# A label is clearly wrong if another class leads by more than CLEAR_LEAD logits, none of the NEIGHBOURS has the label,
+# and at least the fraction AGREEING of them have the other class.
 CLEAR_LEAD, NEIGHBOURS, AGREEING = 7.0, 8, 0.75
-STRAY_NEIGHBOUR, STRAY_DISTANCE = 3, 2.0  # a stray's third neighbour is twice as far as is usual in its class
-STRAY_LEAD = 3.0  # a stray is ranked like a label with this lead against it
-LISTED = 0.15  # of the images, at least: close calls fill the list up
+STRAY_NEIGHBOUR, STRAY_DISTANCE = 3, 2.0  # a stray's third neighbour is twice as far as usual for its class
+STRAY_LEAD = 3.0  # a stray is ranked as if another class led by this much
+LISTED = 0.15  # close calls are added until this fraction of the images is listed
 MENTIONED = 5
 
 
 @dataclass(frozen=True)
 class Finding:
-    path: str  # of an image that was given in memory, its row, such as "row 7"
+    path: str  # for an image given in memory, its row, such as "row 7"
     label: str
     suggested: str | None  # a class that fits better
     reason: str  # begins with `kind`
     kind: str
-    other: str | None = None  # the image that this one repeats, or shares a scene with
+    other: str | None = None  # the image that this one is a copy of, or shares a scene with
 
 
 class _Note(NamedTuple):
@@ -51,9 +51,9 @@ class _Note(NamedTuple):
 
 
 def leads(scored: OutOfFold) -> tuple[Tensor, Tensor]:
-    """For each image, how far the best other class leads its label in held-out logits, and that class.
+    """Return, for each image, how far the best other class leads its label in the held-out logits, and that class.
 
-    The lead is minus infinity where no model has scored the image without training on it.
+    The lead is minus infinity for an image that has no held-out prediction.
     """
     best, classes = scored.logits.topk(2)
     other = (classes[:, :1] == scored.labels[:, None]).long()
@@ -62,7 +62,7 @@ def leads(scored: OutOfFold) -> tuple[Tensor, Tensor]:
 
 
 def rank_findings(assessment: Assessment, name: Callable[[str], str] = str) -> list[Finding]:
-    """One for each image that deserves a look, the most doubtful first. `name` says what to call a path."""
+    """Return one finding per suspect image, the most doubtful first. `name` maps a path to its display name."""
     items, notes = assessment.items, defaultdict[int, list[_Note]](list)
     classes, paths = {item.label: item.classname for item in items}, [name(item.impath) for item in items]
     originals = assessment.originals or find_originals([item.impath for item in items])
@@ -93,7 +93,10 @@ def mention_clearest(assessment: Assessment, images: LabelledImages) -> None:
 
 
 def _doubts(assessment: Assessment, classes: dict[int, str], originals: list[int]) -> Iterator[_Note]:
-    """A copy with the label of its original is ranked among the copies, so that it pushes no other image down."""
+    """Yield the notes on doubtful labels and strays.
+
+    A copy with the same label as its original is ranked with the copies, so that it does not push other images down.
+    """
     scored, (lead, rivals) = assessment.scored, leads(assessment.scored)
     around, labels = nearest(scored.features, NEIGHBOURS, scored.folds), scored.labels.tolist()
     clear, strays = _clearly_wrong(scored, lead, rivals, around).tolist(), _strays(assessment, around).tolist()
@@ -143,7 +146,7 @@ def _clearly_wrong(scored: OutOfFold, lead: Tensor, rivals: Tensor, around: Neig
 
 
 def _strays(assessment: Assessment, around: Neighbours) -> Tensor:
-    """What the model would mark unknown, and the few of a kind that hide each other from that test."""
+    """Flag the images that the model would mark unknown, and small clusters of outliers that evade that test."""
     scored, distances = assessment.scored, around.distances[:, STRAY_NEIGHBOUR - 1]
     usual = torch.empty_like(distances)
     for rows in members(scored.labels):

@@ -1,4 +1,4 @@
-"""The page on a model that has just been fitted."""
+"""The HTML report on a newly fitted model."""
 
 import logging
 from collections import Counter
@@ -16,7 +16,7 @@ log = logging.getLogger("coopkit.fit")
 
 
 def write_fit_report(page: Path, model: Classifier, found: Assessment, images: LabelledImages, source: str) -> None:
-    """A failure is only a warning, so that the caller still gets the model."""
+    """Write the report. A failure only logs a warning, so that the caller still gets the model."""
     try:
         (rows,) = found.reported.nonzero(as_tuple=True)
         outcomes = [

@@ -1,4 +1,4 @@
-"""Where `fit` keeps the state of its training: in a hidden resume file, or in a run's folder."""
+"""Storing the training state of `fit`, in a hidden resume file or in a run folder."""
 
 import logging
 import sys
@@ -43,9 +43,9 @@ class _ResumableReporter(ResumeFile, _Reporter):
 
 
 def train_resumably(dataset: OwnImages, cfg: CfgNode, target: Path | None) -> tuple[Model, ResumeFile | None]:
-    """The state stays in a file until the model is safe. That is hidden, so that it is never taken for an image.
+    """Train with a resume file, which is kept until the model is saved. It is hidden so that image scans skip it.
 
-    A method without epochs has no state to keep: it continues from the feature cache.
+    A method without epochs needs no such file, because it resumes from the feature cache.
     """
     model = model_for(cfg, dataset)
     splits, state = choose_splits(dataset, model), None
@@ -70,14 +70,14 @@ def train_in_folder(dataset: OwnImages, cfg: CfgNode) -> Trainer:
 
 
 def _announce(model: Model, state: Path | None) -> None:
-    method = model.method  # class names that are too long fail here, with nothing written
+    method = model.method  # class names that are too long fail here, before anything is written
     backbones = method.backbones if isinstance(method, Ridge) else [model.backbone]
     kept = f", with its state in {state}" if state else ""
     log.info("Training %s on %s%s", type(method).__name__, " and ".join(b.name for b in backbones), kept)
 
 
 def record_in_folder(run: Trainer, assessment: Assessment, training_seconds: float, seconds: float) -> None:
-    """Give the run's folder the calibrated model, and the held-out predictions as its results."""
+    """Save the calibrated model in the run folder, with the held-out predictions as the run's results."""
     model, (rows,) = run.model, assessment.reported.nonzero(as_tuple=True)
     with run.folder.lock():
         model.checkpoint(model.saved.epoch if model.saved else 0).save(run.recorder.final)

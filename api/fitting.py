@@ -57,11 +57,11 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     **data_options: Any,
 ) -> Classifier:
-    """Learn the classes of a folder, a table, a Hugging Face dataset, or a sequence of images with their `labels`.
+    """Fit a classifier to a folder, a table, a Hugging Face dataset, or a sequence of images with their `labels`.
 
-    `preset` is "fast", "default" or "best". The model is saved to `output`, if that is given. A call that was stopped
-    continues when it is repeated. `run_dir` keeps the run's logs and predictions, and `report` is an HTML page on the
-    model. `settings` are config keys, such as PRECISION. `data_options` say how to read a table: see
+    `preset` is "fast", "default" or "best". The model is saved to `output`, if given. An interrupted call resumes when
+    it is repeated. `run_dir` is a folder for the run's logs and predictions, and `report` is the path of an HTML report
+    to write. `settings` overrides config keys, such as PRECISION. `data_options` control how a table is read: see
     `coopkit.datasets.examples.DataOptions`.
     """
     source, options = source_name(images), data_options_of(fit, data_options)
@@ -79,7 +79,7 @@ def fit(
             given = presets.without_tuning(given)
         given |= {"DATASET.ROOT": source, "OUTPUT_DIR": run_dir}
         model, assessment, state = fit_model(chosen, given, hold_out, target)
-        model.cache, model.settings["TEST.CACHE_MB"] = None, 0  # as in a loaded model, predictions leave no files
+        model.cache, model.settings["TEST.CACHE_MB"] = None, 0  # predicting writes no cache files, as in a loaded model
         classifier = Classifier(model)
         if target:
             classifier.save(target, overwrite)
@@ -96,7 +96,7 @@ def fit(
 def fit_model(
     images: LabelledImages, given: Settings, hold_out: bool = True, target: Path | None = None
 ) -> tuple[Model, Assessment, ResumeFile | None]:
-    """Train and assess. The resume file, if there is one, is for the caller to remove once the model is safe."""
+    """Train and assess a model. The caller removes the resume file, if there is one, after saving the model."""
     method, source = TRAINER_REGISTRY.get(given["TRAINER.NAME"]), SPLIT
     given = {"TEST.CACHE_MB": presets.cache_megabytes(len(images.items))} | given
     untrained = model_for(presets.fit_config(given), OwnImages(classnames=images.names))
@@ -119,7 +119,7 @@ def fit_model(
         model = (run := train_in_folder(dataset, cfg)).trained_model()
     else:
         model, state = train_resumably(dataset, cfg, target)
-    if isinstance(model.method, Ridge) and not model.method.out_of_fold:  # it was fitted before a stop
+    if isinstance(model.method, Ridge) and not model.method.out_of_fold:  # the model was loaded from an interrupted run
         model.method.finish(model.examples(items), model.examples(()))
         model.method.place_parameters()
 
@@ -137,7 +137,7 @@ def fit_model(
 def _with_hold_out(images: LabelledImages, model: Model, seen: Collection[str] | None) -> LabelledImages:
     """Hold out a fifth of the images, for a method that is too slow to cross-validate."""
     if seen is None:
-        log.warning("The warm start does not record its training images, so none can be held out from it")
+        log.warning("The warm start does not record its training images, so no images can safely be held out")
         return images
     examples = model.examples(images.train)
     layers = pooled_layers(model.backbone)

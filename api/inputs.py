@@ -1,4 +1,4 @@
-"""What users pass in: images as paths, bytes, open files, PIL images or arrays, and class names as a list or a file."""
+"""Converting users' inputs: images (paths, bytes, open files, PIL images or arrays) and class names."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -33,12 +33,12 @@ CHANNELS = (1, 3, 4)
 
 
 def each_image(images: ManyImages) -> Iterator[Any]:
-    """Single images, with folders and batches opened up, and paths as text. No file is read yet."""
+    """Yield single images, expanding folders and batches. Paths are yielded as strings, and no file is read yet."""
     parts: Any
     empty, found = [], False
     for given in images if _is_collection(images) else [images]:  # type: ignore[union-attr]
         if isinstance(given, str | os.PathLike):
-            path = os.path.expanduser(given)  # noqa: PTH111 (Path would respell it)
+            path = os.path.expanduser(given)  # noqa: PTH111 (Path would normalise it)
             parts = list_images(path) if os.path.isdir(path) else [path]  # noqa: PTH112
             if not parts:
                 empty.append(path)
@@ -54,7 +54,7 @@ def each_image(images: ManyImages) -> Iterator[Any]:
 
 
 def image_files(images: ManyImages) -> list[str]:
-    """The paths of `each_image`, for a job that can only name or copy files."""
+    """Return the paths from `each_image`, for operations that need files. An image in memory is an error."""
     paths = []
     for image in each_image(images):
         if not isinstance(image, str):
@@ -64,7 +64,7 @@ def image_files(images: ManyImages) -> list[str]:
 
 
 def picture(image: Any) -> Image.Image:
-    """One of `each_image`, upright and in RGB."""
+    """Convert an item from `each_image` to an upright RGB image."""
     if isinstance(image, str):
         return open_image(OwnPath(image))
     if isinstance(image, Image.Image):
@@ -75,16 +75,18 @@ def picture(image: Any) -> Image.Image:
         return _from_file(image)
     if isinstance(image, Array):
         return to_rgb(_from_array(image))
-    raise DataError(f"A {type(image).__name__} is no image. Give paths, bytes, open files, PIL images or arrays.")
+    raise DataError(f"A {type(image).__name__} is not an image. Give paths, bytes, open files, PIL images or arrays.")
 
 
 def class_names(classes: ClassNames) -> list[str]:
-    """From names, from one text with commas between them, or from a file. A name that repeats counts once."""
+    """Return the distinct class names from an iterable, a comma-separated string or a file."""
     if isinstance(classes, str) and "," in classes and not os.path.isfile(classes):  # noqa: PTH113 (Path raises on long text)
         given = classes.split(",")
     elif isinstance(classes, str | os.PathLike):
         if not os.path.exists(file := os.path.expanduser(classes)):  # noqa: PTH110, PTH111
-            raise DataError(f"{str(classes)!r:.200} is no file, and only one class. Name two or more, such as cat,dog.")
+            raise DataError(
+                f"{str(classes)!r:.200} is not a file, and names only one class. Name two or more, such as cat,dog."
+            )
         given = read_class_list(Path(file))
         log.info("Read %d class names from %s, beginning with %s", len(given), file, given[:3])
     else:
@@ -105,7 +107,7 @@ def _is_collection(images: object) -> bool:
 
 
 def _from_file(file: IO[bytes]) -> Image.Image:
-    """From its start, as Pillow would read it. The file stays open."""
+    """Read an open file from its start, as Pillow would. The file stays open."""
     name = file.name if isinstance(getattr(file, "name", None), str) else IN_MEMORY
     content = bytearray()
     try:
@@ -115,7 +117,7 @@ def _from_file(file: IO[bytes]) -> Image.Image:
             content += part
             limits.check_size(f"The image {name}", len(content), "image")
     except (OSError, ValueError, TypeError) as error:
-        raise DataError(f'Cannot read the image {name}: {error}. Give a file that is open in the mode "rb".') from error
+        raise DataError(f'Cannot read the image {name}: {error}. Open the file in the mode "rb".') from error
     return decode_image(bytes(content), name)
 
 
@@ -128,12 +130,12 @@ def _from_array(array: Array) -> Image.Image:
         values = values.transpose(1, 2, 0)
     if not values.size or values.ndim not in (2, 3) or (values.ndim == 3 and values.shape[2] not in CHANNELS):
         raise DataError(
-            f"An array of shape {values.shape} is no image. Give [H, W], or [H, W, C] with 1, 3 or 4 channels."
+            f"An array of shape {values.shape} is not an image. Give [H, W], or [H, W, C] with 1, 3 or 4 channels."
         )
     if values.dtype.kind not in "uifb" or not (values >= 0).any():
-        raise DataError(f"An array of {values.dtype} has values that are no pixels. Give numbers from 0 up.")
+        raise DataError(f"An array of {values.dtype} does not hold pixel values. Give non-negative numbers.")
     if values.dtype.kind == "f" and values.shape[2:] == (3,) and _is_normalised(values):
-        raise DataError("An array has negative colours, as if it were normalised. Give the pixels as they were before.")
+        raise DataError("An array has negative colours, as if it were normalised. Give the original pixel values.")
     return to_8_bits(values)
 
 

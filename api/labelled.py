@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 def labelled_images(
     images: Any, labels: Iterable[Any] | None = None, options: DataOptions | None = None, classes: Collection[str] = ()
 ) -> Iterator[LabelledImages]:
-    """Images that have no file get a temporary one, for as long as the context is open.
+    """Read labelled images from any source. Images in memory get temporary files, which last until the context exits.
 
-    `labels` go with a sequence of images; every other source has its own. `classes` are as in `read_images`.
+    `labels` is only for a sequence of images, since every other source has its own. `classes` is as in `read_images`.
     """
     options = options or DataOptions()
     on_disk = isinstance(images, str | os.PathLike)
@@ -49,7 +49,10 @@ def labelled_images(
 
 
 def data_options_of(function: Callable[..., Any], keywords: Mapping[str, Any]) -> DataOptions:
-    """From the keyword arguments that `function` does not name itself. A misspelt one may be meant for either."""
+    """Build DataOptions from the extra keyword arguments of `function`.
+
+    For a misspelt keyword, the error suggests the closest of both the options and the function's own arguments.
+    """
     known = [field.name for field in fields(DataOptions)]
     if unknown := [name for name in keywords if name not in known]:
         own = [name for name, p in signature(function).parameters.items() if p.kind != p.VAR_KEYWORD]
@@ -58,7 +61,7 @@ def data_options_of(function: Callable[..., Any], keywords: Mapping[str, Any]) -
 
 
 def source_name(images: Any) -> str:
-    """What messages and reports call a source."""
+    """Return the name of a source for messages and reports."""
     return os.fspath(images) if isinstance(images, str | os.PathLike) else f"the given {type(images).__name__}"
 
 
@@ -67,7 +70,7 @@ class _Reader:
         self.folder, self.options = folder, options
         self.search = ImageSearch(image_dir(options))
         self.origins: dict[str, str] = {}
-        self.label_columns: list[str] | None = None  # those of the first split
+        self.label_columns: list[str] | None = None  # the label columns of the first split
 
     def read(self, images: Any, labels: Iterable[Any] | None) -> list[Example]:
         if isinstance(images, Mapping) and images and all(_is_dataset(v) or _is_table(v) for v in images.values()):
@@ -123,12 +126,12 @@ class _Reader:
         return distinct_examples(table, rows.assign(path=paths))
 
     def _file(self, image: Any, origin: str) -> str:
-        """A new file is named by its content, in a folder that is named after its row."""
+        """Return the image's path. An image in memory is saved under its hash, in a folder named after its row."""
         if isinstance(image, Mapping):  # as Hugging Face stores an image
             image = image.get("bytes") or image.get("path")
         if isinstance(image, str | os.PathLike):
             if len(found := self.search.at(os.fspath(image))) != 1:
-                raise DataError(f"{os.fspath(image)!r:.200} is no file. Correct the path, or give image_dir.")
+                raise DataError(f"{os.fspath(image)!r:.200} is not a file. Correct the path, or give image_dir.")
             return found[0]
         if isinstance(image, bytes):
             content, name = image, sha256(image).hexdigest()[:32]
@@ -152,7 +155,7 @@ def _is_dataset(data: Any) -> bool:
 
 
 def _image_column(headings: list[str], found: list[str], source: str, options: DataOptions) -> str:
-    """Of those `found` to hold images. "" means that the table gives paths."""
+    """Choose the image column among those `found` to hold images. Return "" if the table holds paths instead."""
     if given := find_column(options.path_column, headings, source, "--path-column"):
         return given if given in found else ""
     found = [heading for heading in found if heading_key(heading) in PATH_HEADINGS] or found
@@ -162,7 +165,7 @@ def _image_column(headings: list[str], found: list[str], source: str, options: D
 
 
 def _of_table(table: Any, source: str, options: DataOptions) -> tuple["DataFrame", Iterable[Any] | None, DataOptions]:
-    """Its other cells as text, and its images, unless it gives paths."""
+    """Return a pandas table's other cells as text, its images (None if it holds paths), and the options."""
 
     def is_image(value: Any) -> bool:
         stored = isinstance(value, Mapping) and "bytes" in value
@@ -176,7 +179,7 @@ def _of_table(table: Any, source: str, options: DataOptions) -> tuple["DataFrame
 
 
 def _of_dataset(data: Any, source: str, options: DataOptions) -> tuple["DataFrame", Iterable[Any] | None, DataOptions]:
-    """Like `_of_table`. Images stay encoded and are read one by one, and class numbers become names."""
+    """Like `_of_table`, for a Hugging Face dataset. Images are read lazily, and class numbers become names."""
     data, features = data.with_format(None), data.features
     if not features:
         raise DataError(f"{source} does not say what its columns hold. Load it without streaming.")
@@ -206,7 +209,8 @@ def _of_dataset(data: Any, source: str, options: DataOptions) -> tuple["DataFram
         feature, stored = features[column], data.select_columns([column])
         for row in stored.cast_column(column, replace(feature, decode=False)) if kinds[column] == "Image" else stored:
             image = row[column]
-            elsewhere = isinstance(image, dict) and not image["bytes"] and "://" in image["path"]  # as in an archive
+            # A path with a protocol points into an archive or a remote store, which only `datasets` can read.
+            elsewhere = isinstance(image, dict) and not image["bytes"] and "://" in image["path"]
             yield feature.decode_example(image) if elsewhere else image
 
     return frame, images(), options

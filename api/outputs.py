@@ -1,4 +1,4 @@
-"""Writing for people and programs: never over an existing file, and with users' text kept as text."""
+"""Writing output files and tables, without silently overwriting a file and with users' text escaped."""
 
 import csv
 import glob
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 WIDEST_COLUMN = 60
 UNREADABLE = "(unreadable)"
-ABANDONED_AFTER = 600  # seconds without a write, after which a partial file is taken for a killed command's
+ABANDONED_AFTER = 600  # a partial file not written to for this many seconds was left by a killed command
 
 
 def check_output(output: str | os.PathLike[str], overwrite: bool, inputs: Iterable[Any] = ()) -> Path:
-    """The path, if a file may be written there. `inputs` are paths, or None."""
+    """Return the absolute path, or raise if no file may be written there. `inputs` holds paths or None."""
     path = Path(output).expanduser().absolute()
     if os.path.realpath(path) in (os.path.realpath(name) for name in inputs if name):
-        raise RunError(f"{output} is an input too, and would be lost. Choose another output name.")
+        raise RunError(f"{output} is an input too, and would be overwritten. Choose another output name.")
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path raises on a name that is too long)
         raise RunError(f"{output} already exists, and is not a file. Choose another output name.")
     if os.path.lexists(path) and not overwrite:
@@ -38,7 +38,10 @@ def check_output(output: str | os.PathLike[str], overwrite: bool, inputs: Iterab
 
 
 def write_lines(path: Path, lines: Iterable[str], overwrite: bool) -> None:
-    """The lines may take hours to come. They wait in a file without a name, which vanishes with a killed process."""
+    """Write lines atomically. They may take hours to produce, so they are collected in an anonymous temporary file.
+
+    That file disappears if the process is killed.
+    """
     with writing_to(path), tempfile.TemporaryFile(dir=path.parent) as waiting:
         waiting.writelines(f"{line}\n".encode() for line in lines)
         waiting.seek(0)
@@ -53,7 +56,10 @@ def columns(top_k: int, verified: bool) -> list[str]:
 
 
 def row_of(result: "Prediction | Unreadable", names: list[str], threshold: float | None = None) -> Row:
-    """A value, or None, for each of `columns`. With a `threshold`, a less confident or unknown image gets no labels."""
+    """Return a row with a value, or None, for each column in `names`.
+
+    With a `threshold`, an image that is less confident or unknown gets no labels.
+    """
     from coopkit.predictions import Unreadable
 
     row: Row = dict.fromkeys(names) | {"path": result.path}
@@ -74,7 +80,7 @@ def jsonl_lines(rows: Iterable[Row]) -> Iterator[str]:
 def csv_lines(rows: Iterable[Row], names: list[str]) -> Iterator[str]:
     yield ",".join(names)
     for row in rows:
-        if row["path"].startswith(tuple("=+-@")):  # unlike an apostrophe, this leaves it the file's path
+        if row["path"].startswith(tuple("=+-@")):  # unlike an apostrophe, ./ keeps the path valid
             row = row | {"path": f"./{row['path']}"}
         line = io.StringIO()
         csv.writer(line).writerow(spreadsheet_text(v) if isinstance(v, str) else _cell(v) for v in row.values())
@@ -82,7 +88,7 @@ def csv_lines(rows: Iterable[Row], names: list[str]) -> Iterator[str]:
 
 
 def table_lines(rows: Iterable[Row], names: list[str], paths: Iterable[str], classes: Iterable[str]) -> Iterator[str]:
-    """The widths come from all that may be shown, so that each row can be printed at once."""
+    """Yield an aligned table. The widths come from `paths` and `classes`, so each row can be printed as it arrives."""
     longest = {"path": max(map(len, paths), default=0), "prediction": max(map(len, [*classes, UNREADABLE]))}
     shown = [name for name in names if name != "error"]
     widths = [max(len(name), min(longest.get(name.partition("_")[0], 0), WIDEST_COLUMN)) for name in shown]
@@ -98,5 +104,5 @@ def table_lines(rows: Iterable[Row], names: list[str], paths: Iterable[str], cla
 
 
 def _cell(value: Any) -> Any:
-    """True and False as JSON spells them."""
+    """Spell True and False as JSON does."""
     return json.dumps(value) if isinstance(value, bool) else value

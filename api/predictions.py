@@ -1,4 +1,4 @@
-"""What the Python API returns."""
+"""The result types of the Python API."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -16,15 +16,15 @@ class Prediction:
     label: str
     confidence: float  # the probability that the label is right
     path: str | None  # None for an image that was given in memory
-    index: int = field(repr=False)  # of the label in `classes`, whose names may repeat
+    index: int = field(repr=False)  # the label's position in `classes`, whose names may repeat
     classes: Sequence[str] = field(repr=False)
     probabilities: NDArray[np.float32] = field(repr=False, compare=False)  # one for each of `classes`
-    route: str | None = None  # with a verifier, who decided: clip, verifier, generator or fallback
+    route: str | None = None  # with a verifier, what decided: clip, verifier, generator or fallback
     unknown: bool = False  # whether the image looks like none of the classes; `label` is still the nearest one
 
     @property
     def scores(self) -> dict[str, float]:
-        """Each class's probability before any verifier, highest first. A name that repeats has its highest."""
+        """Each class's probability before any verifier, highest first. A repeated name gets its highest value."""
         scores: dict[str, float] = {}
         for index in self._ranking():
             scores.setdefault(self.classes[index], float(self.probabilities[index]))
@@ -63,15 +63,17 @@ class Evaluation:
     per_class: dict[str, float] = field(repr=False)  # the accuracy of each class that has images
     interval: tuple[float, float] = (0.0, 100.0)  # the 95% interval of the accuracy
     unknown: int = 0  # images that were marked unknown; their labels count like any other
-    trained_on: int | None = 0  # images that trained the model, or None if it does not record those
-    splits: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)  # of each split, if there are several
-    unseen: "Evaluation | None" = field(default=None, repr=False)  # of the others, if only some trained the model
+    trained_on: int | None = 0  # the number of images that the model was trained on, or None if it does not record them
+    # The results per split, if there are several.
+    splits: dict[str, "Evaluation"] = field(default_factory=dict, repr=False)
+    # The results on the images not trained on, if the model was trained on only some.
+    unseen: "Evaluation | None" = field(default=None, repr=False)
 
     @classmethod
     def of(
         cls, labels: Sequence[int], predicted: Sequence[int], names: Sequence[str], folds: Sequence[Hashable] = ()
     ) -> "Evaluation":
-        """Images of one fold, such as the frames of a burst, are not independent, which widens the interval."""
+        """Compute the metrics. Images in one fold, such as a burst, are not independent, which widens the interval."""
         from coopkit.engine.model.metrics import classification_metrics
 
         figures = classification_metrics(labels, predicted, names)
@@ -85,10 +87,10 @@ class Evaluation:
 
 
 def _interval(right: Sequence[bool], folds: Sequence[Hashable]) -> tuple[float, float]:
-    """Return Wilson's interval, for the number of independent images that would give the variance among the folds."""
+    """Return the Wilson interval in percent, using the effective sample size implied by the variance among folds."""
     sizes, hits = Counter(folds), Counter(fold for fold, hit in zip(folds, right, strict=True) if hit)
     total, share, z = len(right), sum(right) / len(right), 1.959964
-    count = total**2 / sum(size**2 for size in sizes.values())  # if the images of a fold stand or fall together
+    count = total**2 / sum(size**2 for size in sizes.values())  # if the images of a fold are all right or all wrong
     if variance := sum((hits[fold] - share * size) ** 2 for fold, size in sizes.items()) / total**2:
         count = min(total, max(count, share * (1 - share) / variance * (1 - 2 / len(sizes))))
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
@@ -101,13 +103,13 @@ class HeldOut:
     """The accuracy of a fitted model and of its zero-shot backbone, on the same held-out images."""
 
     trained: Evaluation
-    zero_shot: Evaluation | None  # None if the backbone reads no text
+    zero_shot: Evaluation | None  # None if the backbone has no text encoder
     source: str = "a held-out fifth"  # or "cross-validation" or "the test split"
     untested: tuple[str, ...] = ()  # the classes that no held-out image belongs to
 
     @classmethod
     def from_plain(cls, stored: dict[str, Any]) -> "HeldOut":
-        """From `dataclasses.asdict` of one."""
+        """Rebuild an instance from its `dataclasses.asdict`."""
         plain = Evaluation(**stored["zero_shot"]) if stored["zero_shot"] else None
         return cls(Evaluation(**stored["trained"]), plain, stored["source"], stored["untested"])
 

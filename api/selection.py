@@ -1,4 +1,4 @@
-"""Which of a user's images `fit` trains on, and which it tests on."""
+"""Selecting the images that `fit` trains on and tests on."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -16,8 +16,8 @@ from coopkit.utils.errors import DataError
 from coopkit.utils.logs import log
 from coopkit.utils.text import printable
 
-TESTED = 500  # images of a test split, or as many as are trained on if those are more
-FEWEST_HELD_OUT = 5  # fewer say next to nothing, and do more good in training
+TESTED = 500  # the most test images used, unless there are more training images than this
+FEWEST_HELD_OUT = 5  # a smaller test set says almost nothing, and its images are more useful in training
 
 
 def select(
@@ -28,9 +28,10 @@ def select(
     most_tested: int = 0,
     skip_unreadable: bool = False,
 ) -> LabelledImages:
-    """At most `shots` training images a class, and the data's own test split, or else its validation split.
+    """Select at most `shots` training images per class, and test on the test split or else the validation split.
 
-    Each chosen image has been opened. Its `domain` is the number of its group, from 1, or 0 if it has none.
+    Every selected image is checked to be readable. Its `domain` is set to the number of its group, counted from 1, or
+    to 0 if it has none.
     """
     _check_classes(images, source)
     train, val, test = (images.train, images.val, images.test) if images.test else (images.train, [], images.val)
@@ -52,7 +53,10 @@ def select(
 
 
 def held_out_fifth(items: Sequence[Datum], folds: Tensor, seen: Collection[str]) -> list[Datum]:
-    """Whole folds, by their contents and not by seed. None has an image among `seen`, which trained a warm start."""
+    """Hold out a fifth of the items in whole folds, chosen by file contents rather than by seed.
+
+    Folds with an image in `seen`, the digests of a warm start's training images, are never held out.
+    """
     digests, numbers = file_digests([item.impath for item in items]), folds.tolist()
     spoilt = {fold for fold, digest in zip(numbers, digests, strict=True) if digest in seen}
     free = {item: digests[fold] for item, fold in zip(items, numbers, strict=True) if fold not in spoilt}
@@ -61,7 +65,7 @@ def held_out_fifth(items: Sequence[Datum], folds: Tensor, seen: Collection[str])
 
 
 def balanced(items: Sequence[Datum]) -> list[Datum]:
-    """With small classes repeated up to the mean size, so that training does not learn to avoid them."""
+    """Oversample small classes up to the mean class size, so that training is not biased against them."""
     groups = by_class(items)
     size = len(items) // len(groups)
     return [item for group in groups for item in islice(cycle(group), max(size, len(group)))]
@@ -73,18 +77,18 @@ def _check_classes(images: LabelledImages, source: str) -> None:
     if missing := [name for label, name in enumerate(images.names) if label not in trained]:
         raise DataError(
             f"{source} has no training image of {len(missing)} class(es), such as {missing[0]!r}. "
-            "Add one, and spell each class alike in all splits."
+            "Add one, and spell each class the same way in all splits."
         )
 
 
 def _unreadable(items: Sequence[Datum], images: LabelledImages, skip: bool) -> Collection[str]:
-    """A damaged file is better found now than an hour into training."""
+    """Return the paths of unreadable images if `skip` is set, or else raise an error that lists them."""
     faults = readable(items)[1]
     problems = [printable(fault.replace(path, images.origins.get(path, path))) for path, fault in faults.items()]
     if problems and not skip:
         listed = "\n  ".join(problems[:20] + ["..."] * (len(problems) > 20))
         raise DataError(
-            f"{len(problems)} image(s) cannot be read. To go on without them, pass --skip-unreadable.\n  {listed}"
+            f"{len(problems)} image(s) cannot be read. To continue without them, pass --skip-unreadable.\n  {listed}"
         )
     for problem in problems:
         log.warning("Left out: %s", problem)

@@ -1,4 +1,4 @@
-"""Putting images into a folder for each class, in a way that can be stopped and repeated."""
+"""Sorting images into one folder per class. An interrupted sort can be resumed."""
 
 import os
 import re
@@ -23,12 +23,12 @@ from coopkit.utils.images import IMAGE_SUFFIXES
 from coopkit.utils.logs import log
 
 UNKNOWN, UNSURE = "_unknown", "_unsure"
-LEAST_CONFIDENCE = 0.5  # unless a precision is asked for
+LEAST_CONFIDENCE = 0.5  # the default, if no precision is requested
 JOURNAL, PARTIAL = ".coopkit-sorting", ".coopkit-partial"
 LONGEST_NAME = 200  # bytes
-FORBIDDEN = re.compile('[\0-\x1f\x7f-\x9f\ud800-\udfff/\\\\:*?"<>|]')  # in a folder's name, on any system
+FORBIDDEN = re.compile('[\0-\x1f\x7f-\x9f\ud800-\udfff/\\\\:*?"<>|]')  # not allowed in a folder name on some system
 DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)  # reserved on Windows
-# `names` keeps the name that each file got, and `present` says in which folder a name is now.
+# The table `names` records the name that each file was given, and `present` the folder that each name is in now.
 SETUP = """
     PRAGMA locking_mode = EXCLUSIVE;
     PRAGMA journal_mode = WAL;
@@ -44,7 +44,7 @@ Results = Iterator[Prediction | Unreadable]
 
 
 def outside(paths: Iterable[str], folder: PathLike) -> list[str]:
-    """The images that are not in the folder, which may itself lie among them."""
+    """Return the paths that are not inside the output folder, which may itself be below an input folder."""
     root = Path(folder).expanduser().resolve()
     if root.exists() and not root.is_dir():
         raise RunError(f"{folder} already exists, and is not a folder. Choose another name to sort into.")
@@ -52,14 +52,14 @@ def outside(paths: Iterable[str], folder: PathLike) -> list[str]:
     given = list(paths)
     kept = [path for path in given if not inside(os.path.dirname(path))]  # noqa: PTH120
     if given and not kept:
-        raise DataError(f"All the images lie in {folder} already. Sort them into a folder that does not hold them.")
+        raise DataError(f"All the images are in {folder} already. Sort them into a folder that does not hold them.")
     if len(kept) < len(given):
-        log.info("Passing over %d image(s) that lie in %s", len(given) - len(kept), folder)
+        log.info("Skipping %d image(s) that are already in %s", len(given) - len(kept), folder)
     return kept
 
 
 def folder_names(classes: Sequence[str]) -> dict[str, str]:
-    """A plain folder name for each class. They differ also where letter case does not count."""
+    """Return a safe folder name for each class. The names are distinct even on a case-insensitive file system."""
     taken, folders = {_key(UNKNOWN), _key(UNSURE)}, {}
     for name in sorted(dict.fromkeys(classes), key=lambda name: bool(FORBIDDEN.search(name))):
         plain = _shortened(FORBIDDEN.sub("_", name)).strip(". ") or "_"
@@ -71,40 +71,45 @@ def folder_names(classes: Sequence[str]) -> dict[str, str]:
 
 @contextmanager
 def sorting_into(folder: PathLike, classes: Sequence[str], threshold: float | None) -> Iterator["Sorter"]:
-    """An image with less confidence than `threshold` is unsure."""
+    """Yield a Sorter for the folder. Images with a confidence below `threshold` go to the `_unsure` folder."""
     root = Path(folder).expanduser()
     with writing_to(root / JOURNAL):
-        (root / JOURNAL).touch(0o600)  # it names the images, which may be private
+        (root / JOURNAL).touch(0o600)  # it lists the images' names, which may be private
     try:
         with closing(sqlite3.connect(root / JOURNAL, timeout=0, isolation_level=None)) as journal:
             journal.executescript(SETUP)
             sorter = Sorter(root, journal, classes, LEAST_CONFIDENCE if threshold is None else threshold)
             yield sorter
     except sqlite3.Error as error:
-        fix = "Wait for the other command that sorts there" if "locked" in str(error) else "Sort into another folder"
+        fix = (
+            "Wait for the other command that is sorting there" if "locked" in str(error) else "Sort into another folder"
+        )
         raise RunError(f"Cannot use {root / JOURNAL}: {error}. {fix}.") from error
     if sorter.elsewhere:
         log.warning(
             "%d image(s) stay where you or an earlier command put them in %s, though they would now go elsewhere. "
-            "To sort all anew, choose another folder.",
+            "To sort them all again, choose another folder.",
             *(sorter.elsewhere, folder),
         )
 
 
 class Sorter:
-    """No two images in the folder get the same file name, so that a user can move any of them to any class."""
+    """Places images in class folders. File names are unique across folders, so a user can move any image anywhere."""
 
     def __init__(self, root: Path, journal: sqlite3.Connection, classes: Sequence[str], threshold: float) -> None:
         self.root, self.journal, self.classes, self.threshold = root, journal, classes, threshold
         self.folders = folder_names(classes)
-        self.counts: Counter[str] = Counter()  # of the images, by the folder directly under the root
+        self.counts: Counter[str] = Counter()  # the number of images in each top-level folder
         self.elsewhere = 0
         for parent, _, names in os.walk(root):
             folder = os.fsencode(Path(parent).relative_to(root))
             journal.executemany("REPLACE INTO present VALUES (?, ?)", ((_key(name), folder) for name in names))
 
     def remembered(self, paths: Sequence[str], model: str, predict: Callable[[list[str]], Results]) -> Results:
-        """`predict` gets only the files that the model with this fingerprint has not yet predicted for this folder."""
+        """Yield a result for each path, calling `predict` only for files without a stored prediction.
+
+        `model` is the model's fingerprint. The stored predictions of any other model are discarded.
+        """
         run = self.journal.execute
         run("DELETE FROM predictions WHERE model != ?", [model])
         found = (run("SELECT rowid FROM predictions WHERE file = ?", [_identity(path)]).fetchone() for path in paths)
@@ -153,7 +158,7 @@ class Sorter:
         self.counts[(*folder.parts, ".")[0]] += 1
 
     def _name(self, file: str, source: Path) -> str:
-        """It is recorded before the file appears, so that a repeated command knows the file as its own."""
+        """Return a unique file name. It is recorded before the file is created, so that a rerun recognises the file."""
         if known := self.journal.execute("SELECT name FROM names WHERE file = ?", [file]).fetchone():
             return os.fsdecode(known[0])
         name, query = source.name, "SELECT 1 FROM names WHERE key = ?1 UNION SELECT 1 FROM present WHERE key = ?1"
@@ -165,7 +170,7 @@ class Sorter:
 
     def _link_or_copy(self, source: str, target: Path) -> None:
         with writing_to(target):
-            with suppress(OSError):  # such as on another disk, or on one without hard links
+            with suppress(OSError):  # for example, on another disk or one without hard links
                 os.link(os.path.realpath(source), target)
                 return
             if os.path.lexists(target):
@@ -175,7 +180,7 @@ class Sorter:
 
 
 def _identity(path: str) -> str:
-    """Changes with the file, and is empty if there is none. The change time is left out, since a link alters it."""
+    """Return a digest that changes with the file, or "" if it is missing. It omits ctime, which linking changes."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""`coopkit analyze`: G2D's tables and plots, from finished runs or after doing a study's runs."""
+"""`coopkit analyze`: make G2D's tables and plots from finished runs, optionally running a study first."""
 
 import argparse
 import os
@@ -19,22 +19,27 @@ def main(argv: list[str]) -> int:
     )
     add, env = parser.add_argument, os.environ.get
     add("words", nargs="*", default=[], metavar="RUN", help="a run's output folder, or a folder above several")
-    add("--only", action="append", choices=ANALYSES, help="one analysis; may be repeated")
-    add("-o", "--tables", type=Path, metavar="FOLDER", help="write g2d-NAME.md, .csv and .png there")
+    add("--only", action="append", choices=ANALYSES, help="run only this analysis; may be repeated")
+    add("-o", "--tables", type=Path, metavar="FOLDER", help="write g2d-NAME.md, .csv and .png to this folder")
     add = parser.add_argument_group("studies").add_argument
     add("--study", metavar="NAME", help="main, priors, backbones, generators or ablation")
-    add("--values", default="", metavar="A,B", help="the priors, backbones or generators, in place of the paper's")
-    add("--prior-files", type=Path, default=env("PRIOR_FILES"), help="a subfolder for each prior ($PRIOR_FILES)")
+    add("--values", default="", metavar="A,B", help="priors, backbones or generators to use instead of the paper's")
+    add(
+        "--prior-files",
+        type=Path,
+        default=env("PRIOR_FILES"),
+        help="a folder with one subfolder per prior (default: $PRIOR_FILES)",
+    )
     add("--root", default=env("DATA", ""), help="the datasets' folder (default: $DATA; without one, the digits)")
     add("--output", default=env("OUTPUT") or "output", help="where runs and tables go (default: $OUTPUT, or output)")
-    add("--list", "--dry-run", action="store_true", help="show the runs and their state, and do nothing")
+    add("--list", "--dry-run", action="store_true", help="list the runs and their state without running them")
     args = parser.parse_intermixed_args(argv)
     if args.study:
         _study(args)
     elif args.words:
         report(find_runs(args.words), args.only or ANALYSES, args.tables)
     else:
-        raise ConfigError("No run is named. Give the output folder of a G2D run, or --study to make some.")
+        raise ConfigError("No run was given. Give the output folder of a G2D run, or use --study to start runs.")
     return 0
 
 
@@ -62,4 +67,6 @@ def _study(args: argparse.Namespace) -> None:
         report(find_runs(finished), args.only or ANALYSES, args.tables or folder / short_name([*datasets, *values]))
     if failed:
         first, reason = next(iter(failed.items()))
-        raise RunError(f"{len(failed)} of the runs failed and are in no table, first {first}: {reason}")
+        raise RunError(
+            f"{len(failed)} of the runs failed and are left out of the tables. The first is {first}: {reason}"
+        )

@@ -1,4 +1,4 @@
-"""`coopkit audit`: from labelled images to a table of those that deserve a second look."""
+"""`coopkit audit`: list the labelled images that should be checked."""
 
 import argparse
 from collections import Counter
@@ -18,13 +18,13 @@ def main(argv: list[str]) -> int:
     )
     add = parser.add_argument
     add("images", metavar="DATA", help=DATA_HELP)
-    add("-o", "--output", required=True, metavar="CSV", help="the table to write: path, label, suggested, reason")
+    add("-o", "--output", required=True, metavar="CSV", help="the file to write: path, label, suggested, reason")
     add("--preset", choices=("fast", "default"), help="fast uses one backbone; default adds a second where it helps")
     add_overwrite_option(parser)
     add_backbone_options(parser)
     add_data_options(parser)
     args = parser.parse_args(argv)
-    check_output(args.output, args.overwrite)  # before the seconds that importing torch takes
+    check_output(args.output, args.overwrite)  # fail early, since importing torch takes seconds
 
     with uninterrupted():
         from coopkit.auditing import audit

@@ -1,4 +1,4 @@
-"""A console for practitioners, for the commands that train on their images."""
+"""Brief console output for the commands that train on a user's own images."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from coopkit.utils.logs import log
 
 @contextmanager
 def brief(wanted: bool) -> Iterator[None]:
-    """Keep the researcher's log off the console, but not the news of downloads."""
+    """If `wanted`, hide the detailed training log from the console, but keep warnings and download messages."""
 
     def is_for_everyone(record: logging.LogRecord) -> bool:
         return record.name == "coopkit.fit" or record.module == "hub" or record.levelno >= logging.WARNING

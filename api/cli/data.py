@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="coopkit data", description="List, download and check the datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("list", help="show every published dataset, and whether its files are there")
-    fetch = commands.add_parser("download", help="fetch what is missing; run it again to continue")
+    show = commands.add_parser("list", help="show every published dataset, and whether its files are present")
+    fetch = commands.add_parser("download", help="download the missing files; run it again to resume")
     fetch.add_argument("names", nargs="+", metavar="DATASET")
-    check = commands.add_parser("check", help="name what is missing, and show the expected layout")
+    check = commands.add_parser("check", help="report missing files, and show the expected layout")
     check.add_argument("names", nargs="*", metavar="DATASET", help="default: all that have a folder under the root")
     check.add_argument("--decode", action="store_true", help="also open every image, to find damaged ones")
     for command in (show, fetch, check):
@@ -46,10 +46,10 @@ def _chosen(names: list[str], root: str) -> "list[type[DatasetBase]]":
 
     chosen = [dataset_class(name) for name in names]
     if not root and (not chosen or set(chosen) & set(_published())):
-        raise ConfigError("No data folder is named. Give --root FOLDER, or set DATA.")
+        raise ConfigError("No data folder was given. Give --root FOLDER, or set DATA.")
     chosen = chosen or [cls for cls in _published() if cls.location(root).is_dir()]
     if not chosen:
-        raise DataError(f"{root} holds no dataset's folder. `coopkit data list` shows their names.")
+        raise DataError(f"{root} holds no dataset folder. `coopkit data list` shows their names.")
     return chosen
 
 

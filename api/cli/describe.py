@@ -1,4 +1,4 @@
-"""`coopkit describe`: class descriptions from a language model, in the form that DATASET.DESCRIPTIONS takes."""
+"""`coopkit describe`: write class descriptions with a language model, in the format of DATASET.DESCRIPTIONS."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from coopkit.vlm import GeneratorSettings, generator_dtype, open_generator
 from coopkit.vlm.describing import describe
 from coopkit.vlm.settings import DEFAULT_MODEL, KEY_VARIABLE
 
-SAVES = 1000  # the file is rewritten after each class; with more classes than this, after each thousandth of them
+SAVES = 1000  # the file is saved after each class, but with many classes only about this many times in all
 
 
 def main(argv: list[str]) -> int:
@@ -56,7 +56,7 @@ def _save_as_they_come(
                 bar.update()
     except BaseException:
         if changed:
-            log.warning("The classes described so far go to %s. Add --resume to go on.", output)
+            log.warning("Saving the classes described so far to %s. Add --resume to continue.", output)
         raise
     finally:
         if changed:
@@ -72,7 +72,7 @@ def _names(args: argparse.Namespace) -> list[str]:
             read_class_list(args.classes_file) if args.classes_file else list(map(str.strip, args.classes.split(",")))
         )
     if not any(names):
-        raise DataError("No class is named. Write them like --classes cat,dog.")
+        raise DataError("No class was given. List the classes, as in --classes cat,dog.")
     return list(dict.fromkeys(filter(None, names)))
 
 
@@ -83,21 +83,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--classes", metavar="A,B,C")
-    source.add_argument("--classes-file", type=Path, metavar="FILE", help="a file with one name a line")
+    source.add_argument("--classes-file", type=Path, metavar="FILE", help="a file with one name per line")
     source.add_argument("--dataset", help="the classes of this dataset, under --root")
     parser.add_argument("--root", default="", help="the folder that holds the datasets")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.json")
     existing = parser.add_mutually_exclusive_group()
-    existing.add_argument("--resume", action="store_true", help="keep what the output holds, and add the rest")
+    existing.add_argument("--resume", action="store_true", help="keep the existing descriptions, and add the rest")
     existing.add_argument("--overwrite", action="store_true", help="replace the output")
-    parser.add_argument("--context", default="", help='what the pictures are, such as "satellite images"')
+    parser.add_argument("--context", default="", help='the kind of images, such as "satellite images"')
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a chat model, with or without vision (%(default)s)")
-    parser.add_argument("--server", default="", help=f"such as http://localhost:8000/v1; its key is ${KEY_VARIABLE}")
+    parser.add_argument(
+        "--server",
+        default="",
+        help=f"a server's URL, such as http://localhost:8000/v1; the API key is read from ${KEY_VARIABLE}",
+    )
     parser.add_argument(
         "--concurrency", type=int, default=GeneratorSettings.concurrency, help="the number of simultaneous requests"
     )
     parser.add_argument(
-        "--timeout", type=float, default=GeneratorSettings.timeout, help="the seconds allowed for one request"
+        "--timeout", type=float, default=GeneratorSettings.timeout, help="the timeout of one request, in seconds"
     )
     parser.add_argument("--precision", default="auto", choices=["auto", *DTYPES], help="the precision of a local model")
     return parser

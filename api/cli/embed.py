@@ -1,4 +1,4 @@
-"""`coopkit embed`: the features of images, as a NumPy file."""
+"""`coopkit embed`: write the features of images to a NumPy file."""
 
 import argparse
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,10 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="coopkit embed",
         usage="%(prog)s [MODEL] IMAGE_OR_FOLDER... -o FILE.npz [options]",
-        description="Write the arrays `paths` and `features`. An image that cannot be read makes the exit status 1.",
+        description="Write the arrays `paths` and `features`. The exit status is 1 if any image cannot be read.",
     )
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a model (none to use only a backbone), and then the images")
+    add("paths", nargs="+", metavar="PATH", help="a model (omit it to use only a backbone), then the images")
     add("-o", "--output", required=True, metavar="FILE", help="the .npz file to write")
     add_overwrite_option(parser)
     add_loading_options(parser)
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
 
     source = args.paths[0] if is_model(args.paths[0], zero_shot_possible=True) else None
     if not (paths := image_files(args.paths[bool(source) :])):
-        raise ConfigError(f"{source} is not an image or a folder of them, and none follows it. Check the path.")
+        raise ConfigError(f"{source} is not an image or a folder of images, and no images follow it. Check the path.")
     model = load(source, **model_arguments(args)) if source else _backbone_alone(**model_arguments(args))
     features, read = model._embedded(paths, skip_unreadable=True)
     if not read:
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 
 def _backbone_alone(settings: dict[str, Any], backbone: str | None = None) -> "Classifier":
-    """Before it is fitted, Ridge gives the frozen features of any backbone, with a text encoder or without."""
+    """Return an unfitted Ridge classifier, which gives the frozen features of any backbone, even an image-only one."""
     from coopkit.classifier import OWN_DATA, Classifier, OwnImages, named_settings
     from coopkit.engine import setup_cfg
     from coopkit.engine.runs.setup import model_for

@@ -1,4 +1,4 @@
-"""`coopkit fit`: from a folder of images to a model file."""
+"""`coopkit fit`: train a classifier on labelled images, and save it as a model file."""
 
 import argparse
 
@@ -16,7 +16,7 @@ MOST_CLASSES_SHOWN = 30
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="coopkit fit",
-        description="Learn a classifier from images. If it is stopped, the same command continues.",
+        description="Train a classifier on labelled images. If it is interrupted, run the same command to resume.",
     )
     add = parser.add_argument
     add("images", metavar="DATA", help=DATA_HELP)
@@ -24,21 +24,21 @@ def main(argv: list[str]) -> int:
     add(
         "--preset",
         choices=("fast", "default", "best"),
-        help="fast uses one backbone; default adds a second where it helps; best also tunes layers",
+        help="fast uses one backbone; default adds a second where it helps; best also fine-tunes",
     )
     add("--trainer", help="use another method, such as QuickTune or DZGCoOp")
     add("--shots", type=int, metavar="N", help="train on at most N images per class (default: all)")
     add("--epochs", type=int, metavar="N", help="the number of epochs; without --trainer, it selects --preset best")
     add("--seed", type=int, default=1, metavar="N", help="the random seed (default: %(default)s)")
-    add("--no-hold-out", action="store_true", help="also train on the fifth that a method with epochs holds out")
-    add("--skip-unreadable", action="store_true", help="leave out damaged images, rather than stop")
-    add("--report", metavar="HTML", help="write a page on the accuracy, the confusions and the doubtful images")
-    add("--run-dir", metavar="FOLDER", help="keep logs and held-out predictions there, for `coopkit report`")
+    add("--no-hold-out", action="store_true", help="train on all images instead of holding out a fifth for testing")
+    add("--skip-unreadable", action="store_true", help="skip damaged images instead of stopping")
+    add("--report", metavar="HTML", help="write a report on accuracy, confusions and doubtful images")
+    add("--run-dir", metavar="FOLDER", help="save logs and held-out predictions here, for `coopkit report`")
     add("--verbose", action="store_true", help="show the training log")
     add_model_options(parser)
     add_data_options(parser)
     args = parser.parse_args(argv)
-    check_output(args.output, args.overwrite)  # before the seconds that importing torch takes
+    check_output(args.output, args.overwrite)  # fail early, since importing torch takes seconds
 
     with uninterrupted():
         from coopkit.fitting import fit

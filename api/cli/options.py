@@ -1,4 +1,4 @@
-"""The options that the commands for one's own images share."""
+"""Options shared by the commands that work on a user's own images."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from coopkit.utils.errors import DataError
 from coopkit.utils.registry import load_plugin
 from coopkit.utils.run_files import IDENTITY
 
-CLASSES_HELP = "class names with commas between them, or a file with one a line; they need not be the trained ones"
+CLASSES_HELP = "comma-separated class names, or a file with one per line; they may differ from the trained classes"
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,10 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_model(first: str, zero_shot_possible: bool) -> bool:
-    """A damaged or misspelt model also counts as a model, so that zero-shot CLIP never silently takes its place."""
+    """Return whether the first argument is a model rather than an image or a folder of images.
+
+    A damaged or misspelt model also counts as a model, so that zero-shot CLIP never silently takes its place.
+    """
     from coopkit.utils.images import IMAGE_SUFFIXES, OwnPath, open_image
 
     path = os.path.expanduser(first)  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""`coopkit protocol`: all the runs behind one table, then the table. The shell scripts call this."""
+"""`coopkit protocol`: run all the experiments for one table, then print it. The shell scripts call this."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     names, overrides = split_words(args.words)
     trainers, grid = names_in(args.trainer), values_by_key(args.sweep, "--sweep")
     if not trainers:
-        raise ConfigError("No trainer is named. Give --trainer one or several, such as CoOp,GPE.")
+        raise ConfigError("No trainer was given. Pass one or more to --trainer, such as CoOp,GPE.")
     if args.backbone and overrides.setdefault("MODEL.BACKBONE.NAME", args.backbone) != args.backbone:
         raise ConfigError("--backbone and MODEL.BACKBONE.NAME name different backbones. Give only one of them.")
     shots = whole_numbers(overrides.pop("DATASET.NUM_SHOTS", args.shots), "shots", least=1)
@@ -58,26 +58,26 @@ def main(argv: list[str]) -> int:
     if args.list:
         show(listing([*comparison.runs, *comparison.trials]))
         if grid and not experiment.validates:
-            show("The tests of the sweep's winners follow these.")
+            show("After these runs, the sweep's best settings are evaluated on the test set.")
         return 0
 
     outcome = comparison.execute(args.devices.lower().replace(",", " ").split(), args.plugin)
     _print_and_save(args, comparison, datasets, view)
     if outcome.failed:
         folder, reason = next(iter(outcome.failed.items()))
-        raise RunError(f"{len(outcome.failed)} of the runs failed, first {folder}: {reason}")
+        raise RunError(f"{len(outcome.failed)} of the runs failed. The first is {folder}: {reason}")
     return 0
 
 
 def _plan(args: argparse.Namespace, datasets: Sequence[str], view: View) -> Plan:
-    """The protocol on these datasets, with the options that only some protocols take."""
+    """Bind the protocol's plan to these datasets, and to the options that only some protocols take."""
     protocol = PROTOCOLS[args.protocol]
     if args.ablations and args.protocol != "ablation":
-        raise ConfigError("--ablations goes with the ablation protocol. Leave it out here.")
+        raise ConfigError("--ablations applies only to the ablation protocol. Leave it out here.")
     if args.protocol == "ablation" and (args.sweep or names_in(args.trainer)[1:]):
         raise ConfigError("The ablation protocol takes one trainer and no sweep. Use base2new to compare or to sweep.")
     if args.choose_on and not (args.sweep and args.protocol == "base2new"):
-        raise ConfigError("--choose-on goes with --sweep in the base2new protocol. Leave it out here.")
+        raise ConfigError("--choose-on applies only to --sweep in the base2new protocol. Leave it out here.")
     if "joint" in view.show and protocol.recipe != "base2new":
         raise ConfigError("--show joint needs base and new classes, which only base2new and ablation have.")
     options = {"file": args.ablations, "joint": "joint" in view.show}
@@ -109,18 +109,18 @@ def _print_and_save(args: argparse.Namespace, comparison: Comparison, datasets: 
     for path, table in tables.items():
         show(f"\n{render(table)}")
         files = save(table, path)
-        log.info("\nSaved as %s, and beside it as %s", files[0], ", ".join(file.suffix for file in files[1:]))
+        log.info("\nSaved as %s, and also as %s", files[0], ", ".join(file.suffix for file in files[1:]))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="coopkit protocol",
-        description="Do all the runs behind one table. Finished runs are skipped, and unfinished ones continue.",
+        description="Run all the experiments for one table. Finished runs are skipped, and unfinished ones resume.",
         epilog="protocols:\n" + "\n".join(f"  {name:24} {protocol.summary}" for name, protocol in PROTOCOLS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, env = parser.add_argument, os.environ.get
-    add("protocol", choices=PROTOCOLS, metavar="PROTOCOL", help="one of those below")
+    add("protocol", choices=PROTOCOLS, metavar="PROTOCOL", help="one of the protocols listed below")
     add(
         "words",
         nargs="*",
@@ -143,24 +143,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", default=env("SEEDS", ""), help="the random seeds (default: $SEEDS, or 1,2,3)")
     add("--shots", default=env("SHOTS", ""), help="images per class (default: $SHOTS, or 16; for fewshot 1,2,4,8,16)")
     add("--devices", default=env("DEVICES", ""), help="GPUs to spread the runs over: 0,1 or all (default: $DEVICES)")
-    add("--recipe", default="", metavar="NAME", help="a shipped recipe of the trainer, in place of the protocol's")
+    add("--recipe", default="", metavar="NAME", help="a built-in recipe to use instead of the protocol's")
     add("--config-file", type=Path, metavar="YAML", help="a config file that replaces the trainer's recipe")
     add("--ablations", type=Path, metavar="YAML", help="a file that replaces the trainer's ablation table")
     add("--plugin", action="append", default=[], metavar="FILE", help="a file with trainers or datasets")
-    add("--list", "--dry-run", action="store_true", help="show the runs and their state, and do nothing")
+    add("--list", "--dry-run", action="store_true", help="list the runs and their state without running them")
     add_table_options(parser, "the first of several trainers, or else zero-shot CLIP")
     return parser
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Datasets, and overrides from the first config key on. Upper case does not mark a key: UCF101 is a dataset."""
+    """Split the arguments into datasets and config overrides, which start at the first config key.
+
+    Upper case alone does not mark a key, because UCF101 is a dataset.
+    """
     first = next((n for n, word in enumerate(words) if "." in word or word in DEFAULTS), len(words))
     return list(words[:first]), parse_pairs(words[first:])
 
 
 def chosen_datasets(protocol: Protocol, names: Sequence[str], has_root: bool, only_listing: bool) -> list[str]:
     if not names and not has_root:
-        log.info("No data is named, so this runs on scikit-learn's digits. For other data, set DATA to its folder.")
+        log.info("No data was given, so this runs on scikit-learn's digits. For other data, set DATA to its folder.")
         return ["digits"]
     if not names and not protocol.datasets:
         raise ConfigError("Name the source dataset and then its targets, such as: eurosat caltech101")
@@ -168,6 +171,6 @@ def chosen_datasets(protocol: Protocol, names: Sequence[str], has_root: bool, on
     published = [cls for cls in classes if issubclass(cls, PublishedDataset)]
     if published and not has_root and not only_listing:
         raise ConfigError(
-            f"No data folder is named. Set DATA (or --root) to the one that holds {published[0].folder}/."
+            f"No data folder was given. Set DATA (or --root) to the folder that holds {published[0].folder}/."
         )
     return list(dict.fromkeys(cls.config_name for cls in classes))

@@ -20,19 +20,19 @@ FOR_TABLES = ("format", "plot", "against", "show", "trainer", "dataset", "shots"
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="coopkit results",
-        description="Summarise runs over seeds: coopkit's, and those that CoOp made. A folder of seeds gets CoOp's "
-        "summary. Any other folder, or --format, gives tables of all the runs below it.",
+        description="Summarise coopkit or CoOp runs over seeds. For a folder of seeds, print CoOp's summary. For any "
+        "other folder, or with --format, print tables of all the runs below it.",
     )
     add = parser.add_argument
     add("folders", nargs="+", type=lambda text: Path(text).expanduser(), metavar="FOLDER")
-    add("--multi-exp", action="store_true", help="each subfolder is a folder of seeds; end with the mean of the means")
-    add("--ci95", action="store_true", help="CoOp's 95%% interval over seeds, in place of the standard deviation")
-    add("--test-log", action="store_true", help="a log that does not say whether it trained is an evaluation's")
+    add("--multi-exp", action="store_true", help="summarise each subfolder of seeds, then average the results")
+    add("--ci95", action="store_true", help="show CoOp's 95%% interval over seeds instead of the standard deviation")
+    add("--test-log", action="store_true", help="treat a log as evaluation-only if it does not say whether it trained")
     add("--keyword", default="accuracy", help="accuracy (default), error, macro_f1, ece, or average (over classes)")
-    add("--seeds", default="", help="use only these, such as 1,2,3, and name any that is missing")
+    add("--seeds", default="", help="use only these seeds, such as 1,2,3, and report any that are missing")
     add("--format", choices=FORMATS, help="print tables: base to new, few-shot and transfer")
     add("--plot", type=Path, metavar="FILE", help="draw the few-shot table into a .png, .pdf or .svg file")
-    add_table_options(parser, "that of the first row")
+    add_table_options(parser, "the first row's method")
     add = parser.add_argument_group("which runs").add_argument
     add("--trainer", default="", metavar="A,B", help="only these methods")
     add("--dataset", default="", metavar="A,B", help="only runs that were tested on these datasets")

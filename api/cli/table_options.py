@@ -1,4 +1,4 @@
-"""What `coopkit protocol` and `coopkit results` share: the options of a table, and lists of values."""
+"""Table options and list parsing, shared by `coopkit protocol` and `coopkit results`."""
 
 import argparse
 import re
@@ -17,8 +17,8 @@ def add_table_options(parser: argparse.ArgumentParser, default_reference: str) -
         "--show",
         default="",
         metavar="A,B",
-        help="further columns: ece (calibration error), joint (accuracy over base and new classes together), "
-        "parameters, time (of training)",
+        help="extra columns: ece (calibration error), joint (accuracy over base and new classes together), "
+        "parameters, time (training time)",
     )
 
 
@@ -33,14 +33,14 @@ def names_in(text: str) -> list[str]:
 
 
 def whole_numbers(text: str, what: str, least: int = 0) -> list[int]:
-    """Seeds or shots as a user lists them."""
+    """Parse a list of seeds or shots, separated by commas or spaces."""
     if not all(word.isdecimal() and int(word) >= least for word in names_in(text)):
         raise ConfigError(f"The {what} must be whole numbers from {least} up, such as 1,2,4, and not {text!r}.")
     return list(dict.fromkeys(map(int, names_in(text))))
 
 
 def values_by_key(texts: Sequence[str], flag: str) -> dict[str, list[str]]:
-    """From arguments such as KEY=1,2,3. A comma inside brackets belongs to its value."""
+    """Parse arguments such as KEY=1,2,3. A comma inside brackets is part of the value."""
     lists: dict[str, list[str]] = {}
     for text in texts:
         key, _, listed = (part.strip() for part in text.partition("="))

@@ -13,13 +13,13 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--trainer": ("TRAINER.NAME", {"help": "the method, such as DZGCoOp, GPE or ZeroshotCLIP"}),
     "--dataset": ("DATASET.NAME", {"help": "the dataset, such as EuroSAT (default: scikit-learn's digits)"}),
     "--root": ("DATASET.ROOT", {"help": "the folder that holds the datasets"}),
-    "--output-dir": ("OUTPUT_DIR", {"help": "where results go; a stopped run continues from there"}),
+    "--output-dir": ("OUTPUT_DIR", {"help": "the output folder; an interrupted run resumes from it"}),
     "--seed": ("SEED", {"type": int, "help": "the random seed; by default one is drawn and recorded"}),
     "--backbone": ("MODEL.BACKBONE.NAME", {"help": "such as ViT-B/16, a local file or folder, or a repository id"}),
     "--eval-only": ("EVAL_ONLY", {"action": "store_true", "default": None, "help": "evaluate without training"}),
     "--model-dir": ("MODEL_DIR", {"help": "with --eval-only: a training run's output folder"}),
     "--load-epoch": ("LOAD_EPOCH", {"type": int, "help": "load this epoch instead of the final model"}),
-    "--resume": ("RESUME", {"help": "continue the run that stopped in this other folder"}),
+    "--resume": ("RESUME", {"help": "resume the interrupted run in this other folder"}),
     "--transforms": ("INPUT.TRANSFORMS", {"nargs": "+", "help": "training augmentations"}),
     "--head": ("MODEL.HEAD.NAME", {"help": "has no effect, as in CoOp"}),
     "--source-domains": ("DATASET.SOURCE_DOMAINS", {"nargs": "+", "help": "has no effect, as in CoOp"}),
@@ -28,7 +28,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def parse_pairs(words: Sequence[str]) -> dict[str, str]:
-    """Trailing `KEY VALUE ...` overrides."""
+    """Parse trailing `KEY VALUE ...` overrides."""
     if len(words) % 2:
         raise ConfigError(f"Config overrides come in pairs, KEY VALUE, but one is incomplete in: {' '.join(words)}")
     return dict(zip(words[::2], words[1::2], strict=True))
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
         named: dict[str, Any] = {} if "action" in settings else {"metavar": key}
         parser.add_argument(flag, dest=key, **named, **settings)
     parser.add_argument("--config-file", metavar="YAML", help="a config file that replaces the trainer's recipe")
-    parser.add_argument("--recipe", default="base2new", help="a shipped recipe: base2new (default), fewshot, transfer")
+    parser.add_argument("--recipe", default="base2new", help="a built-in recipe: base2new (default), fewshot, transfer")
     parser.add_argument("--dataset-config-file", metavar="YAML", help="a file that replaces the dataset's config")
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="a file with trainers or datasets"

@@ -1,4 +1,4 @@
-"""A model as one ONNX file, which runs without PyTorch. See docs/users/export.md."""
+"""Exporting a model as one ONNX file that runs without PyTorch. See docs/users/export.md."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ def check_libraries() -> None:
 
 
 def export_model(model: Model, steps: Sequence[Step], names: Sequence[str], path: Path, int8: bool = False) -> None:
-    """`steps` follow the model's scoring, and `names` are the labels of its classes."""
+    """Write the model to `path`. `steps` post-process its scores, and `names` are the labels of its classes."""
     check_libraries()
     from coopkit.export.checking import check_file
     from coopkit.export.graph import write_graph

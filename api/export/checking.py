@@ -1,4 +1,4 @@
-"""Runs an exported file beside the model that it came from."""
+"""Checking an exported file against the model it came from."""
 
 import numpy as np
 import onnxruntime
@@ -9,12 +9,12 @@ from coopkit.export.tracing import Pipeline
 from coopkit.utils.errors import ModelError
 
 SIZES = ((301, 203), (45, 71), (899, 1203))  # wide, small and large
-# Errors are shares of the probabilities' range, which is narrow for a made-up picture if the model finds it unknown.
+# Errors are relative to the range of the probabilities, which is narrow if the model finds a synthetic image unknown.
 TOLERANCE, INT8_TOLERANCE, ROUNDING = 0.02, 0.5, 1e-5
 
 
 def check_file(path: str, pipeline: Pipeline, int8: bool) -> None:
-    """The model runs as it usually does, through Pillow and coopkit's own kernels."""
+    """Compare the file's outputs with those of the model's usual path, through Pillow and coopkit's own kernels."""
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     errors, other_flags = [], 0
     for seed, size in enumerate(SIZES):
@@ -26,8 +26,10 @@ def check_file(path: str, pipeline: Pipeline, int8: bool) -> None:
         errors.append((np.abs(probabilities - expected).max() - ROUNDING) / max(np.ptp(expected), ROUNDING))
         other_flags += unknown[0] != scores.decisions[0].details.get("unknown", False)
     if not np.max(errors) <= (INT8_TOLERANCE if int8 else TOLERANCE) or other_flags > 1:  # one may be at the threshold
-        fix = "Export it without --int8" if int8 else "Check that the method scores an image alike on every call"
+        fix = (
+            "Export it without --int8" if int8 else "Check that the method gives an image the same scores on every call"
+        )
         raise ModelError(
-            f"The exported {pipeline.name} does not answer like the model, so nothing was written: its probabilities "
+            f"The exported {pipeline.name} does not match the model, so nothing was written: its probabilities "
             f"differ by up to {np.max(errors):.0%} of their range, and {other_flags} unknown flag(s) differ. {fix}."
         )

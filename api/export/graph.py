@@ -1,4 +1,4 @@
-"""The whole file: resizing, then a loop over the batch around the traced model."""
+"""Building the ONNX graph: resizing, then a loop that runs the traced model on each image of the batch."""
 
 import json
 import math
@@ -18,8 +18,8 @@ from coopkit.export.resizing import resizing_nodes
 from coopkit.export.tracing import OPSET, OUTPUTS, Pipeline
 from coopkit.utils.errors import ModelError
 
-IR_VERSION = 10  # the one that came with OPSET
-MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (16 << 20)  # of the weights, which leaves room for the graph
+IR_VERSION = 10  # the IR version released with OPSET
+MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (16 << 20)  # the limit for the weights, leaving room for the graph
 ONLY_ERRORS = 3
 
 
@@ -27,7 +27,7 @@ def write_graph(pipeline: Pipeline, names: Sequence[str], int8: bool, file: Bina
     model = _without_body(pipeline, names)
     body = model.graph.node[-1].attribute.add(name="body", type=onnx.AttributeProto.GRAPH).g
     with tempfile.TemporaryDirectory() as folder:
-        body.CopyFrom(_simplified(pipeline, Path(folder)))  # before it holds the weights, which would be copied too
+        body.CopyFrom(_simplified(pipeline, Path(folder)))  # copy before loading the weights, to avoid copying them too
         if int8:
             quantize_weights(body, folder)
         size = sum(math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in body.initializer)
@@ -55,9 +55,9 @@ def _without_body(pipeline: Pipeline, names: Sequence[str]) -> onnx.ModelProto:
 
 
 def _simplified(pipeline: Pipeline, folder: Path) -> onnx.GraphProto:
-    """ONNX Runtime's basic level folds constants and merges repeated work, and writes only standard operators."""
+    """Optimise the graph at ONNX Runtime's basic level, which folds constants and emits only standard operators."""
     program = pipeline.in_onnx()
-    DeduplicateHashedInitializersPass()(program.model)  # a tuned and a frozen pass then share their lower blocks
+    DeduplicateHashedInitializersPass()(program.model)  # tuned and frozen passes share their lower blocks
     program.save(folder / "traced.onnx", external_data=True)
     del program
     options = onnxruntime.SessionOptions()

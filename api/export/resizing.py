@@ -1,4 +1,4 @@
-"""The preprocessing's resize in ONNX operators. The sizes are known only when the file runs."""
+"""The preprocessing resize as ONNX operators, for input sizes that are known only at run time."""
 
 import onnx
 from yacs.config import CfgNode
@@ -14,13 +14,14 @@ FILTERS = {
 
 
 def resizing_nodes(preprocessing: CfgNode) -> list[onnx.NodeProto]:
-    """From `images` [B, H, W, 3] to `resized` [B, size, size, 3], both uint8, as datasets/transforms.py does it."""
+    """Return nodes that resize uint8 `images` [B, H, W, 3] to `resized` [B, size, size, 3], like the test transform."""
     size, resize = preprocessing.SIZE[0], f"Resize <{FILTERS[preprocessing.INTERPOLATION]}>"
     squash = f"""
         shape = Concat <axis = 0> (batch, sides, channels)
         resized = {resize} (images, , , shape)
     """
-    # A very long picture loses its ends first, which the crop would drop, so that the resized one stays small.
+    # The ends of a very long image, which the crop would drop anyway, are cut off first to keep the resized image
+    # small.
     crop = f"""
         axes = Constant <value_ints = [1, 2]> ()
         two = Constant <value_int = 2> ()

@@ -1,4 +1,4 @@
-"""Traces a model from one resized picture to its answer, with torch's ONNX exporter."""
+"""Tracing a model from one resized image to its outputs, with torch's ONNX exporter."""
 
 import logging
 import warnings
@@ -19,7 +19,7 @@ OUTPUTS = ("probabilities", "unknown")
 
 
 class Pipeline(nn.Module):
-    """It takes one picture, so that a method's code need not be traceable for every batch size."""
+    """The model as a module for a single image, so that a method need not be traceable for every batch size."""
 
     def __init__(self, model: Model, steps: Sequence[Step]) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Pipeline(nn.Module):
             )
         if others := [type(step).__name__ for step in steps if not hasattr(step, "judge")]:
             raise ConfigError(
-                f"This model's step {others[0]} cannot be exported, because it is more than arithmetic on one image. "
+                f"This model's step {others[0]} cannot be exported, because it is not a per-image tensor operation. "
                 "Export the model without it, for example before adding a verifier."
             )
         self.judges = [step.judge for step in steps if hasattr(step, "judge")]
@@ -39,7 +39,7 @@ class Pipeline(nn.Module):
         self.preprocessing = model.loader.preprocessing
 
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor]:
-        """From uint8 [size, size, 3] to the probabilities [C], and whether the picture is unknown."""
+        """Map a uint8 image [size, size, 3] to the probabilities [C] and the unknown flag."""
         keys, method, class_features = self.preprocessing, self.scorer.method, self.scorer.class_features
         pixels = picture.permute(2, 0, 1).float() / 255
         if "normalize" in keys.TRANSFORMS:
@@ -51,7 +51,7 @@ class Pipeline(nn.Module):
         if not self.judges:
             return method.model_inference(images, class_features)[0].softmax(-1), torch.tensor(False)
         features, logits = method.features_and_logits(images, class_features)
-        probabilities, _, unknown = self.judges[-1](features.flatten(1), logits)  # its answer replaces earlier ones
+        probabilities, _, unknown = self.judges[-1](features.flatten(1), logits)  # the last step decides
         return probabilities[0], unknown[0]
 
     def traced(self) -> torch.export.ExportedProgram:
@@ -73,7 +73,7 @@ class Pipeline(nn.Module):
 
     @contextmanager
     def _exporting(self) -> Iterator[None]:
-        """The exporter warns about its own internals. Whether the file is right is checked afterwards."""
+        """Silence the exporter's internal warnings, and explain its failures. The file is checked afterwards."""
         logger = logging.getLogger("torch.onnx")
         level = logger.level
         logger.setLevel(logging.ERROR)
@@ -81,7 +81,7 @@ class Pipeline(nn.Module):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
-        except Exception as error:  # a plugin's or a library's code can make it fail in any way
+        except Exception as error:  # plugin or library code can raise any exception
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ModelError(
                 f"PyTorch cannot export {self.name} on {self.model.backbone.name}: {cause}\n"
@@ -106,7 +106,7 @@ class Pipeline(nn.Module):
 
 
 def _float_bounds(graph: torch.fx.Graph) -> None:
-    """The exporter fails on bounds of two types, as in `x.clamp(0.2, 2)`."""
+    """Convert the bounds of float clamps to floats. The exporter fails on mixed types, as in `x.clamp(0.2, 2)`."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clamp.default):
         if node.meta["val"].is_floating_point():
             node.args = tuple(float(value) if isinstance(value, int) else value for value in node.args)

@@ -78,7 +78,7 @@ def test_numbers_and_missing_labels():
         (".", NAMES, "Labels go with a sequence"),
         (PIXELS[:2], np.eye(2), "several labels"),
         ([PIXELS[0], "gone.png"], NAMES[:2], "Row 1 .*gone.png"),
-        ([PIXELS[0], None], NAMES[:2], "Row 1 .* no image"),
+        ([PIXELS[0], None], NAMES[:2], "Row 1 .* not an image"),
     ],
 )
 def test_refusals(images, labels, message):

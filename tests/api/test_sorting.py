@@ -117,7 +117,7 @@ def test_refusals(model, photos):
     Path("file").touch()
     with pytest.raises(coopkit.RunError, match="not a folder"):
         model.sort_into(photos, "file")
-    with pytest.raises(coopkit.DataError, match="lie in"):
+    with pytest.raises(coopkit.DataError, match="All the images are in"):
         model.sort_into(photos / "cat", photos)
     with pytest.raises(coopkit.DataError, match="no path"):
         model.to_label([(photos / "cat/0.png").read_bytes()], 1)

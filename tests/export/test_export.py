@@ -102,7 +102,7 @@ def test_the_web_service(folder, model, photos, monkeypatch):
 
 def test_the_check_notices_a_file_that_answers_otherwise(folder, model):
     other = model.with_classes(model.classes[::-1])
-    with pytest.raises(ModelError, match="does not answer like the model"):
+    with pytest.raises(ModelError, match="does not match the model"):
         check_file(str(folder / "pets.onnx"), Pipeline(other._model, other._steps), int8=False)
 
 

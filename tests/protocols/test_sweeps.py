@@ -142,7 +142,7 @@ def test_imagenet_takes_the_choice_of_the_other_datasets(protocol, skewed, tmp_p
         (["--sweep", "TEST.SPLIT=val,test"], "cannot be swept"),
         (["--sweep", "PRECISION=fp32,bf16"], "both set and swept"),
         (["TRAINER.COOP.N_CTX", 4], "Unknown config key"),
-        (["--choose-on", "hm"], "goes with --sweep"),
+        (["--choose-on", "hm"], "applies only to --sweep"),
         (["--against", "Gues"], "Did you mean 'Guess'"),
         (["--show", "joint"], "only base2new"),
         (["--backbone", "RN50"], "different backbones"),
