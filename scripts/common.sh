@@ -4,8 +4,8 @@ set -euo pipefail
 
 CHECKOUT=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
 
-# As `python -m coopkit.cli`, but without the working folder on the path: in the checkout, datasets/ and clip/ would
-# hide other packages.
+# Like `python -m coopkit.cli`, but without the working folder on sys.path: in the checkout, datasets/ and clip/ would
+# shadow other packages.
 LAUNCH='
 import importlib.util, runpy, sys
 sys.path[:] = [entry for entry in sys.path if entry]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and the benchmarks, with random weights and no network. The active Python needs coopkit[dev].
-# With --pretend they run at their smallest on the tests' pretend accelerator, which checks this script without a GPU.
+# With --pretend they run at minimal size on the tests' simulated accelerator, to check this script without a GPU.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-python3}

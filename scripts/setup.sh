@@ -5,7 +5,7 @@ cd "$CHECKOUT"
 if [[ ! -x .venv/bin/pip ]]; then
     "${PYTHON:-python3}" -m venv .venv
 fi
-# The stamp is written last, so an installation that was cut short is done again.
+# The stamp is written last, so an interrupted installation is repeated.
 if ! cat setup.py pyproject.toml | cmp -s - .venv/installed; then
     echo "Installing coopkit and its dependencies into .venv"
     .venv/bin/pip install --quiet --editable '.[dev]'

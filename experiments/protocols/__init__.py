@@ -1,4 +1,4 @@
-"""Protocols: each gives the list of runs behind one table, and one runner does them all."""
+"""Experiment protocols. Each one lists the runs for a table, and a shared runner executes them."""
 
 from coopkit.protocols.comparison import Comparison
 from coopkit.protocols.experiment import Experiment

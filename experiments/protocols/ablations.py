@@ -19,7 +19,7 @@ KINDS = ("training", "inference")
 def ablation(
     experiment: Experiment, datasets: Sequence[str], file: Path | None = None, joint: bool = False
 ) -> list[Run]:
-    """Base-to-new for the whole method and each variant. Those under `inference` score the whole method's models."""
+    """Plan base-to-new runs for the full method and each variant. `inference` variants reuse its trained models."""
     variants = _read(file or _shipped(experiment.trainer))
     runs = []
     for dataset in datasets:
@@ -33,7 +33,7 @@ def ablation(
 
 
 def _labelled(run: Run, variant: Experiment, whole: Experiment) -> Run:
-    """A variant with a baseline of its own, on another backbone say, must not share the other's row."""
+    """Give a variant's zero-shot baseline its own row if it differs from the full method's, such as by backbone."""
     if run.place and run.trainer != variant.trainer and variant.baseline() != whole.baseline():
         return replace(run, place=run.place._replace(method=f"{run.place.method}, {variant.label}"))
     return run
@@ -43,7 +43,7 @@ def _shipped(trainer: str) -> Path:
     file = ABLATIONS / f"{trainer}.yaml"
     if not file.is_file():
         known = ", ".join(sorted(path.stem for path in ABLATIONS.glob("*.yaml")))
-        raise ConfigError(f"No ablations of {trainer} are shipped, only of {known}. Give yours with --ablations FILE.")
+        raise ConfigError(f"{trainer} has no built-in ablations (only {known} do). Give yours with --ablations FILE.")
     return file
 
 
@@ -53,11 +53,11 @@ def _read(file: Path) -> list[tuple[str, str, dict[str, object]]]:
     for kind, rows in tree.items():
         if kind not in KINDS or not isinstance(rows, dict) or not all(isinstance(row, dict) for row in rows.values()):
             raise ConfigError(
-                f"The ablation file {file} has a wrong entry, {kind!r}. It takes `training:` and `inference:`, "
+                f"The ablation file {file} has an invalid entry, {kind!r}. It takes `training:` and `inference:`, "
                 "each with lines of the form `row name: {KEY: value}`."
             )
         variants += [(kind, str(label), flatten(settings)) for label, settings in rows.items()]
     labels = [label for _, label, _ in variants]
     if not labels or len(set(labels)) < len(labels):
-        raise ConfigError(f"The ablation file {file} needs at least one row, and a name of its own for each.")
+        raise ConfigError(f"The ablation file {file} needs at least one row, and a distinct name for each.")
     return variants

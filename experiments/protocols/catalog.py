@@ -20,9 +20,9 @@ class Protocol:
     summary: str
     plan: Callable[..., list[Run]]  # takes an experiment and datasets
     recipe: str
-    datasets: Sequence[str] = STANDARD  # when the user names none
+    datasets: Sequence[str] = STANDARD  # the default, if the user names none
     shots: Sequence[int] = (16,)
-    source: str = ""  # goes before the datasets
+    source: str = ""  # the training dataset, which is put before the others
 
 
 def first_to_rest(experiment: Experiment, datasets: Sequence[str]) -> list[Run]:

@@ -1,4 +1,4 @@
-"""Checks all runs before the first one starts, so that no later one fails on bad input."""
+"""Validating all runs before the first one starts, so that bad input cannot fail a later run."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,14 +21,16 @@ SHOWN = 20
 
 
 def check(runs: Sequence[Run]) -> tuple[set[Path], dict[Path, str]]:
-    """The folders of the finished runs, and of those that their method cannot do, with the reason.
+    """Return the folders of the finished runs, and the reason for each run that its method cannot do.
 
-    A model's run comes before the runs that need it. Faults of data and folders are reported all at once.
+    In `runs`, a training run must come before the runs that use its model. All problems with data and folders are
+    reported in one error.
     """
     checker = _Checker()
     problems: dict[object, str] = {}
     with _without_repeats():
-        for run in sorted(runs, key=lambda run: run.trainer == BASELINE):  # the others show what its backbone offers
+        # Baselines last, once the other runs have shown whether the backbone has a text encoder.
+        for run in sorted(runs, key=lambda run: run.trainer == BASELINE):
             try:
                 checker.check(run)
             except DataError as error:
@@ -75,9 +77,9 @@ class _Checker:
             self.impossible[run.folder] = reason
 
     def _try_model(self, cfg: CfgNode, classes: Classes) -> bool:
-        """Build a model for the two longest names, which costs little and shows whether names and options fit.
+        """Build a model for the two longest class names, as a cheap check that the names and options are valid.
 
-        Returns whether it is class-specific, which may depend on its options.
+        Return whether the model is class-specific, which may depend on its options.
         """
         key = repr((cfg.TRAINER, cfg.DATASET.NAME, cfg.DATASET.SUBSAMPLE_CLASSES))
         if self.backbone and key not in self.class_specific:
@@ -91,7 +93,7 @@ class _Checker:
 
 @contextmanager
 def _without_repeats() -> Iterator[None]:
-    """Many runs read one dataset, and each would log the same lines about it."""
+    """Drop repeated log messages, because many runs read the same dataset."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""Several methods under one protocol, each with the settings that a sweep chooses, in one table."""
+"""Comparing several methods under one protocol in one table, optionally with a sweep for each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Comparison:
-    """`shared` holds what the trainers have in common. Its recipe and its TRAINER keys go to those that have them."""
+    """`shared` holds the common settings. Its recipe and TRAINER keys apply only to the trainers that have them."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Comparison:
 
     @property
     def runs(self) -> list[Run]:
-        """Return the runs of the table. A sweep's winners are among them only after `execute`."""
+        """The runs in the table. A sweep's winners are included only after `execute`."""
         runs = [run for run in self.baseline if run.folder not in self.outcome.impossible]
         for trainer in (each.trainer for each in self.experiments):
             if sweep := self.sweeps.get(trainer):
@@ -70,7 +70,7 @@ class Comparison:
         return outcome
 
     def table(self, title: str = "", view: View | None = None) -> Table:
-        """By default the reference is the first of several trainers, and the zero-shot baseline for a single one."""
+        """Build the table. The default reference is the first trainer, or zero-shot CLIP if there is only one."""
         view = view or View()
         if len(self.experiments) > 1:
             view = replace(view, against=view.against or self.experiments[0].row())
@@ -79,7 +79,7 @@ class Comparison:
         return table
 
     def validation_table(self, title: str = "") -> Table:
-        """Return the validation results that the sweeps chose on, with a row for each setting."""
+        """Return the validation results that the sweeps used to choose, with a row for each setting."""
         return table_of(self.trials, self.outcome, title, View(compares=False))
 
 
@@ -88,7 +88,7 @@ def _with_recipes(experiments: list[Experiment]) -> list[Experiment]:
     if not (recipe := experiments[0].recipe):
         return experiments
     if experiments[0].config_file:
-        raise ConfigError("A config file takes the place of the recipe. Give either --recipe or --config-file.")
+        raise ConfigError("A config file replaces the recipe. Give either --recipe or --config-file.")
     shipped = [
         {file.name.split(".")[0] for cls in each.method.__mro__ for file in (RECIPES / cls.__name__).glob("*.yaml")}
         for each in experiments
@@ -106,7 +106,7 @@ def _meant_for(experiment: Experiment, everyone: Sequence[Experiment], settings:
 
 
 def _reads(experiment: Experiment, key: str) -> bool:
-    """A method without a training loop ignores the loop's keys."""
+    """Return whether the key affects the method. One without a training loop ignores the loop's keys."""
     method = experiment.method
     return (method.trainable and method.has_epochs) or not key.startswith(("OPTIM.", "DATALOADER.TRAIN", "TRAIN."))
 

@@ -1,4 +1,4 @@
-"""What the user chose, and the three kinds of run that protocols make of it."""
+"""An experiment's settings, and the training, evaluation and zero-shot runs that protocols build from them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,13 @@ FOR_BASELINE = (
     "INPUT.RESIZE",
 )
 ABOUT_SOURCE = ("DATASET.DESCRIPTIONS", "DATASET.PROMPT")
-NAMED_BY_CONTENT = {"MODEL.BACKBONE.NAME", "DATASET.DESCRIPTIONS"}  # the engine compares what they point at
+# The engine compares their contents, not their values.
+NAMED_BY_CONTENT = {"MODEL.BACKBONE.NAME", "DATASET.DESCRIPTIONS"}
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """Datasets go by their config names."""
+    """A trainer and the settings to run it with. Datasets are identified by their config names."""
 
     trainer: str
     root: str = ""
@@ -42,8 +43,8 @@ class Experiment:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     config_file: Path | None = None
     label: str = ""  # its name in tables; by default the trainer's
-    recipe: str = ""  # a shipped recipe of the trainer, in place of the protocol's
-    trained_by: "Experiment | None" = None  # if set, it trains nothing and scores that experiment's models
+    recipe: str = ""  # a built-in recipe of the trainer, used instead of the protocol's
+    trained_by: "Experiment | None" = None  # if set, only evaluate that experiment's models
     swept: bool = False  # whether it is the winner of a sweep
 
     def __post_init__(self) -> None:
@@ -69,7 +70,7 @@ class Experiment:
 
     @property
     def scored_in_training(self) -> bool:
-        """Whether the evaluation at the end of a training run is the one that its table needs."""
+        """Whether the table can use the evaluation at the end of the training run."""
         return not self.trained_by and not self.validates
 
     @property
@@ -89,7 +90,7 @@ class Experiment:
         return replace(self, overrides={key: v for key, v in self.overrides.items() if key not in ABOUT_SOURCE})
 
     def baseline(self) -> "Experiment":
-        """Zero-shot CLIP. It keeps only the settings that concern it, so that all trainers share its runs."""
+        """Return the zero-shot CLIP baseline. It keeps only the relevant settings, so all trainers share its runs."""
         defaults, left_out = flatten(DEFAULTS), (*SET_BY_PROTOCOL, "DATASET.DESCRIPTIONS")
         shared = {
             key: value
@@ -99,11 +100,11 @@ class Experiment:
         return Experiment(BASELINE, self.root, self.output, overrides=shared)
 
     def name(self, recipe: str) -> str:
-        """The CFG part of output folders. Other settings get other folders."""
+        """Return the CFG part of output folder names, which differs for different settings."""
         return config_name(self.stem(recipe) + ",swept" * self.swept, self.effective_overrides)
 
     def stem(self, recipe: str) -> str:
-        """The name of its config file or recipe. `recipe` is the protocol's."""
+        """Return the name of the config file or recipe. `recipe` is the protocol's default."""
         if self.config_file:
             return self.config_file.stem
         return self.recipe or (recipe if self.method.trainable else "default")
@@ -113,26 +114,26 @@ class Experiment:
         return f"{label}, {shots}-shot" if shots is not None and len(self.shots) > 1 else label
 
     def train(self, folder: str, recipe: str, dataset: str, shots: int, seed: int, classes: str = "all") -> Run:
-        """`folder` lies under the output folder, and gets a subfolder for the seed."""
+        """Return a training run. `folder` is relative to the output folder, and gets a subfolder for the seed."""
         settings = self._settings(dataset, classes, shots, seed)
         return Run(
             self._for_this_code(self.output / folder) / f"seed{seed}", settings, self.recipe or recipe, self.config_file
         )
 
     def evaluate(self, folder: str, model: Run, dataset: str, classes: str = "all") -> Run:
-        # A few-shot run's validation split is a sample that depends on its seed. An evaluation takes the whole split.
+        # A few-shot run's validation split is a sample that depends on its seed. An evaluation uses the whole split.
         shots = -1 if self.validates else model.settings["DATASET.NUM_SHOTS"]
         run = self.train(folder, model.recipe, dataset, shots, model.settings["SEED"], classes)
         return replace(run, model=model)
 
     def zero_shot(self, dataset: str, classes: str = "all") -> Run:
-        """The one run of a trainer that learns nothing, whatever the seeds and shots."""
+        """Return the single run of a method without training, which does not depend on seeds or shots."""
         leaf = short_name([dataset if classes == "all" else f"{dataset}_{classes}"])
         folder = self._for_this_code(self.output / self.trainer / self.name("default")) / leaf
         return Run(folder, self._settings(dataset, classes, -1, 1), self.recipe or DEFAULT_RECIPE, self.config_file)
 
     def _for_this_code(self, folder: Path) -> Path:
-        """The folder of a setting's runs. If those are from another version of a plugin, this one gets its own."""
+        """Return `folder`, or a sibling named after the plugin's code if `folder` has runs of another version."""
         if not (code := code_digest(self.method)):
             return folder
         own = folder.with_name(f"{folder.name},code={code[:8]}")

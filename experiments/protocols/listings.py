@@ -11,7 +11,10 @@ _listed: dict[tuple[type, str], DatasetBase] = {}
 
 
 def dataset_for(cfg: CfgNode) -> DatasetBase:
-    """A published dataset depends on nothing but its folder. Any other may read the whole config, and is built anew."""
+    """Build the dataset, reusing the file listing of a published one, which depends only on its folder.
+
+    Any other dataset may read the whole config, so it is rebuilt each time.
+    """
     kind = dataset_class(cfg.DATASET.NAME)
     if kind.__init__ is not PublishedDataset.__init__:
         return build_dataset(cfg)

@@ -9,7 +9,7 @@ LONGEST = 80
 
 
 def short_name(parts: Iterable[str]) -> str:
-    """The parts, joined. A name that is too long or unsafe in a path is cut, and a digest keeps it distinct."""
+    """Join the parts. A name that is too long or unsafe in a path is cleaned up, and gets a digest to stay unique."""
     whole = ",".join(parts)
     safe = re.sub(r"[^\w.,=+-]+", "_", whole, flags=re.ASCII).lstrip(".")
     if safe == whole and len(whole) <= LONGEST:
@@ -18,7 +18,7 @@ def short_name(parts: Iterable[str]) -> str:
 
 
 def config_name(stem: str, settings: Mapping[str, Any]) -> str:
-    """CoOp's CFG, with the overrides behind it: `base2new,max_epoch=5`."""
+    """Return CoOp's CFG name followed by the overrides, as in `base2new,max_epoch=5`."""
     return short_name([stem, *setting_words(settings)])
 
 

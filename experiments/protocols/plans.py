@@ -1,4 +1,4 @@
-"""The protocols. Each turns an experiment and datasets into runs, in CoOp's folders, and touches no data."""
+"""The protocols' plans. Each maps an experiment and datasets to runs in CoOp's folder layout, reading no data."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -58,7 +58,7 @@ def transfer(experiment: Experiment, targets: Mapping[str, Sequence[str]]) -> li
 
 
 def _on_all_classes(experiment: Experiment, recipe: str, dataset: str, shots: int, seed: int) -> Run:
-    """The run that gives the accuracy on the training dataset."""
+    """Return the run that gives the accuracy on the training dataset."""
     folder = f"{dataset}/{experiment.trainer}/{experiment.owner.name(recipe)}_{shots}shots"
     model = experiment.owner.train(folder, recipe, dataset, shots, seed)
     if experiment.scored_in_training:
@@ -67,12 +67,12 @@ def _on_all_classes(experiment: Experiment, recipe: str, dataset: str, shots: in
 
 
 def _evaluations(experiment: Experiment, recipe: str, source: str, shots: int) -> str:
-    top = "evaluation" if source == "imagenet" else f"evaluation_{source}"  # CoOp's layout knows one source only
+    top = "evaluation" if source == "imagenet" else f"evaluation_{source}"  # CoOp's only source is ImageNet
     return f"{top}/{experiment.trainer}/{experiment.name(recipe)}_{shots}shots"
 
 
 def _untrained(experiment: Experiment) -> list[Experiment]:
-    """The rows that need no training: the baseline, and the trainer itself if it learns nothing."""
+    """Return the experiments that need no training: the baseline, and the trainer itself if it is not trainable."""
     if experiment.trainer == BASELINE:
         return [experiment]
     return [experiment.baseline(), *([] if experiment.method.trainable else [experiment])]

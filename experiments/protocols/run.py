@@ -14,14 +14,14 @@ from coopkit.tables import Place
 
 @dataclass(frozen=True)
 class Run:
-    """Runs with one folder are one run. A run depends on nothing but its `model`."""
+    """A run is identified by its folder. Its only dependency is its `model`."""
 
     folder: Path
     settings: Mapping[str, Any]  # dotted config keys
     recipe: str = DEFAULT_RECIPE
-    config_file: Path | None = None  # in place of the recipe
+    config_file: Path | None = None  # replaces the recipe
     model: "Run | None" = None  # the training run whose final model this run evaluates
-    place: Place | None = None  # where its result stands in the table
+    place: Place | None = None  # the position of its result in the table
 
     @property
     def trainer(self) -> str:
@@ -39,7 +39,7 @@ class Run:
         return replace(self, place=Place(group, method, column))
 
     def cfg(self, with_model: bool = True) -> CfgNode:
-        """Without the model, which may not exist yet, the config serves only to check the settings and the data."""
+        """Build the config. Without the model, which may not exist yet, it is only for checking settings and data."""
         model = self.model.folder if self.model and with_model else ""
         own = {"OUTPUT_DIR": self.folder, "MODEL_DIR": model, "EVAL_ONLY": bool(model)}
         return setup_cfg({**self.settings, **own}, config_file=self.config_file, recipe=self.recipe)

@@ -1,4 +1,4 @@
-"""Checking a list of runs, and doing each once its model is there."""
+"""Checking a list of runs, and executing each one once its model is trained."""
 
 import gc
 import time
@@ -35,7 +35,7 @@ def in_order(runs: Iterable[Run]) -> list[Run]:
 
 
 def listing(runs: Sequence[Run]) -> str:
-    """What `execute` would do. It checks the settings, and needs neither data nor weights."""
+    """Describe what `execute` would do. This checks the settings, but needs neither data nor weights."""
     rows = []
     for run in in_order(runs):
         job = "evaluate" if run.model or run.cfg().EVAL_ONLY else "train"
@@ -52,14 +52,14 @@ def listing(runs: Sequence[Run]) -> str:
 
 
 def execute(runs: Sequence[Run], devices: Sequence[str | int] = (), plugins: Sequence[str] = ()) -> Outcome:
-    """Check every run, then do those that are not finished. One that fails stops only those that need its model.
+    """Check every run, then execute the unfinished ones. A failed run stops only the runs that need its model.
 
-    With `devices`, each has a process that loads the `plugins`, and then takes one run after the other.
+    With `devices`, each device gets a process that loads the `plugins` and then executes one run at a time.
     """
     runs, workers = in_order(runs), workers_for(devices, plugins)
     try:
         log.info("Checking the settings, data and folders of %d runs", len(runs))
-        workers[0].start(partial(check, runs))  # this loads the backbone, so it belongs where that is used
+        workers[0].start(partial(check, runs))  # in a worker, because checking loads the backbone
         finished, impossible = workers[0].result()
         for reason in dict.fromkeys(impossible.values()):
             log.warning(reason)
@@ -113,7 +113,7 @@ def _hand_out(runs: Sequence[Run], workers: Sequence[Here | Worker]) -> Iterator
 
 
 def attempt(run: Run) -> str:
-    """Do one run, whose model must be finished. Returns why it failed, or nothing."""
+    """Execute one run, whose model must be trained. Return the error message, or "" on success."""
     trainer, method, reason = None, None, ""
     try:
         cfg = run.cfg()
@@ -123,13 +123,13 @@ def attempt(run: Run) -> str:
     except CoopkitError as error:
         reason = str(error)
     trainer = None
-    if method and method() is not None:  # in a reference cycle, it would stay in memory beside the next model
+    if method and method() is not None:  # a reference cycle would keep it in memory during the next run
         gc.collect()
     return reason
 
 
 def table_of(runs: Sequence[Run], outcome: Outcome | None = None, title: str = "", view: View | None = None) -> Table:
-    """The results that the runs' folders hold, each in its run's place. A failed run's folder may hold another's."""
+    """Build the table from the runs' folders. A failed run's folder is not read, as it may hold another run."""
     outcome, view = outcome or Outcome(), view or View()
     placed = {(run.place, run.folder): run for run in runs if run.place}
     entries, notes = [], []

@@ -19,7 +19,7 @@ from coopkit.utils.files import write_json
 from coopkit.utils.run_files import FORMAT, RESULTS
 
 Plan = Callable[[Experiment], list[Run]]
-Task = tuple[str, int]  # the dataset to train on and the shots; each task has its own winner
+Task = tuple[str, int]  # the training dataset and the shots; each task has its own winner
 
 CHOOSE_ON = {"base": (BASE,), "new": (NEW,), "hm": (BASE, NEW)}
 FIXED = {
@@ -29,7 +29,7 @@ FIXED = {
 
 
 class Sweep:
-    """Every combination of the values in `grid` is trained, and scored on the whole validation split."""
+    """Trains every combination of the values in `grid`, and scores each on the whole validation split."""
 
     def __init__(
         self, experiment: Experiment, plan: Plan, grid: Mapping[str, Sequence[Any]], choose_on: str = "base"
@@ -53,10 +53,10 @@ class Sweep:
         self.notes: list[str] = []
 
     def choose(self, outcome: Outcome) -> None:
-        """Once the trials are done, plan the winners' `tests`, which load the models of their trials.
+        """After the trials, plan the winners' `tests`, which reuse the models trained in their trials.
 
-        The highest mean over seeds wins, and the first of equals. A setting with a failed run cannot win. A dataset
-        without validation images takes the setting that is best on average over the others.
+        The highest mean over seeds wins, and the first setting wins a tie. A setting with a failed run cannot win. A
+        dataset without validation images uses the setting with the best average over the other datasets.
         """
         scores = [
             {task: _score(runs, outcome) for task, runs in grouped(trial, _task).items()} for trial in self.trials
@@ -89,7 +89,7 @@ class Sweep:
         return self.experiment.varied({**setting, "TEST.SPLIT": "val"}, self._name(setting))
 
     def _trial(self, setting: Mapping[str, Any], halves: Sequence[str]) -> list[Run]:
-        """The runs that decide: those on the training dataset, and in base-to-new those on the given halves."""
+        """Return the runs that score a setting: on the training dataset and, in base-to-new, on the given halves."""
         runs = own_runs(self._validating(setting), self.plan)
         classes = halves if any(run.classes == BASE for run in runs) else ("all",)
         return [
@@ -104,7 +104,7 @@ class Sweep:
 
 
 def own_runs(experiment: Experiment, plan: Plan) -> list[Run]:
-    """Without those of the zero-shot baseline."""
+    """Return the experiment's runs, without those of the zero-shot baseline."""
     return [run for run in plan(experiment) if run.trainer == experiment.trainer]
 
 
@@ -114,13 +114,13 @@ def _task(run: Run) -> Task:
 
 
 def _has_val(dataset: str) -> bool:
-    """Published datasets state their sizes. Any other that lacks validation images is refused before the first run."""
+    """Return whether a dataset has validation images. One that states no sizes is checked before the first run."""
     sizes = getattr(dataset_class(dataset), "sizes", None)
     return not sizes or bool(sizes[1])
 
 
 def _score(runs: Sequence[Run], outcome: Outcome) -> float:
-    """The mean accuracy over seeds; of two halves, their harmonic mean. NaN unless every run has a result."""
+    """Return the mean accuracy over seeds, or the harmonic mean for two halves. It is NaN if any result is missing."""
     if any(run.folder in outcome.failed or run.folder in outcome.impossible for run in runs):
         return nan
     halves = grouped(runs, lambda run: run.classes).values()

@@ -1,4 +1,4 @@
-"""Where a protocol's runs are done: in this process, or in one long-lived process for each device."""
+"""Workers that execute a protocol's runs: this process, or one long-lived process per device."""
 
 import logging
 import multiprocessing
@@ -23,7 +23,7 @@ TIME_TO_SAVE = 30  # seconds that a stopped worker has to finish its step
 
 
 class Here:
-    """This process, as a worker."""
+    """A worker that runs its jobs in the current process."""
 
     place = ""
 
@@ -50,10 +50,10 @@ class Worker:
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
             self.pipe, theirs = context.Pipe()
             self.process = context.Process(target=_serve, args=(theirs, *self.settings))
-            with handling([signal.SIGINT], signal.SIG_IGN):  # which it inherits, and so has during its imports
+            with handling([signal.SIGINT], signal.SIG_IGN):  # inherited, so the child ignores Ctrl-C during its imports
                 self.process.start()
             theirs.close()
-        with suppress(OSError):  # `result` says that it died
+        with suppress(OSError):  # `result` reports a dead process
             self.pipe.send(job)
 
     def result(self) -> Any:
@@ -84,7 +84,7 @@ def stop(workers: Sequence[Here | Worker]) -> None:
 
 
 def workers_for(devices: Sequence[str | int], plugins: Sequence[str]) -> list[Here | Worker]:
-    """A device is a GPU's number, `all` for every GPU, or `cpu`. One that is named twice gets two workers."""
+    """Return a worker for each device: a GPU's number, `all` for every GPU, or `cpu`. A device may be repeated."""
     if not devices:
         return [Here()]
     gpus = [str(number) for number in range(torch.cuda.device_count())]
@@ -123,4 +123,4 @@ def _serve(pipe: Connection, device: str, threads: int, plugins: Sequence[str]) 
                     result = error
                 pipe.send(result)
     except Stopped as stopped:
-        signal.raise_signal(stopped.number)  # now that its run is saved
+        signal.raise_signal(stopped.number)  # the run is saved, so exit with the signal

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-LEFT, RIGHT, TOP, BOTTOM = 46, 348, 10, 172  # of the plot, in a picture of 360 by 196
+LEFT, RIGHT, TOP, BOTTOM = 46, 348, 10, 172  # the plot area, in a 360 by 196 SVG
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Line:
-    label: str  # shown when the pointer rests on it
+    label: str  # the tooltip
     colour: int
     points: Sequence[Point]
     dashed: bool = False  # for a reference line, which has no dots
@@ -20,11 +20,11 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """In the coordinates of the picture."""
+    """A chart in SVG coordinates."""
 
     title: str
     lines: list[Line]
-    x_ticks: list[tuple[float, str]]  # place and text
+    x_ticks: list[tuple[float, str]]  # position and text
     y_ticks: list[tuple[float, str]]
 
 
@@ -35,7 +35,7 @@ def line_chart(
     from_zero: bool = True,
     logarithmic: bool = False,
 ) -> Chart:
-    """The axes span the points and `x_ticks`. The last two arguments concern the y axis."""
+    """Lay out a chart whose axes span the points and `x_ticks`. The last two arguments apply to the y axis."""
     across, values = zip(*(point for line in lines for point in line.points), strict=True)
     left, right = min(*across, *x_ticks), max(*across, *x_ticks)
     scale = math.log10 if logarithmic else float
@@ -56,7 +56,7 @@ def line_chart(
 
 
 def round_numbers(low: float, high: float, least_step: float = 0) -> list[float]:
-    """At most about six, which span the range."""
+    """Return up to about six round tick values that span the range."""
     rough = max((high - low) / 5, least_step) or 1
     power = 10 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-6))

@@ -11,8 +11,8 @@ MATRIX_CLASSES, PAIRS = 16, 16
 class Row:
     name: str
     total: int
-    counts: list[int]  # under each class of the matrix
-    others: int  # under all other classes
+    counts: list[int]  # predictions of each class in the matrix
+    others: int  # predictions of all other classes
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class Confusion:
 
 
 def distinct_names(names: Mapping[int, str]) -> dict[int, str]:
-    """Classes that share a name get their number."""
+    """Append the class number to names that several classes share."""
     repeats = Counter(names.values())
     return {label: f"{name} (class {label})" if repeats[name] > 1 else name for label, name in names.items()}
 
 
 def confusion_of(counts: Counter[tuple[int, int]], names: Mapping[int, str]) -> Confusion:
-    """From the number of images of each true class with each predicted class.
+    """Build the view from the number of images for each (true class, predicted class) pair.
 
-    Of many classes, the matrix shows those of the most frequent mistakes, so that confused classes are neighbours.
+    With many classes, the matrix shows only those in the most frequent mistakes, with confused classes adjacent.
     """
     totals: Counter[int] = Counter()
     for (label, _), count in counts.items():

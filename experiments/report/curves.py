@@ -11,14 +11,14 @@ from typing import Any
 
 from coopkit.utils.run_files import LOG
 
-POINTS = 100  # of a curve, at most
+POINTS = 100  # the most points in a curve
 BATCHES = re.compile(r"epoch \[\d+/\d+\] batch \[\d+/([1-9]\d*)\]")
 
 Curve = list[tuple[float, float]]  # epoch, value
 
 
 def read_curves(folder: Path, finished_epochs: int) -> dict[str, Curve]:
-    """By tag, a point for each epoch. Training scalars are running means, so an epoch's last one is its mean."""
+    """Return one point per epoch for each tag. Training scalars are running means, so each epoch's last is used."""
     scalars: dict[str, dict[int, float]] = defaultdict(dict)
     for file in sorted(folder.glob("tensorboard/events.out.tfevents.*")):  # a resumed run's later file wins
         for event in _events(file):
@@ -46,19 +46,19 @@ def _thinned(curve: Curve) -> Curve:
 
 
 def _batches_in_log(file: Path) -> int:
-    """Only the log of an unfinished run says how long its epochs are."""
+    """Return the batches per epoch from the log, which is the only record of them for an unfinished run."""
     with suppress(OSError), file.open(encoding="utf-8", errors="replace") as lines:
         return next((int(match[1]) for line in lines if (match := BATCHES.search(line))), 0)
     return 0
 
 
 def _events(file: Path) -> Iterator[Any]:
-    """Up to the first incomplete one. TensorBoard's own reader spends most of its time on checksums, in Python."""
+    """Yield the events up to the first incomplete one. TensorBoard's reader is slow, as it checksums in Python."""
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     with suppress(OSError, DecodeError, struct.error):
         data, start = file.read_bytes(), 0
         while (end := start + 12 + struct.unpack_from("<Q", data, start)[0]) + 4 <= len(data):
-            yield Event.FromString(data[start + 12 : end])  # between the length with its checksum, and its own
+            yield Event.FromString(data[start + 12 : end])  # a record is a length, a checksum, the event and a checksum
             start = end + 4

@@ -18,14 +18,14 @@ COLOURS = 8  # the classes c0 to c7 of page.css
 
 
 def write_page(template: str, output: Path, **context: Any) -> None:
-    """`template` names a file of this folder. All text in `context` is escaped."""
+    """Render `template`, a file in this folder, to `output`. All text in `context` is escaped."""
     page = _environment().get_template(template).render(**context)
     check_replaceable(output)
     write_text(output, page)
 
 
 def check_replaceable(output: Path) -> None:
-    """Only an earlier report may be replaced. Call this before slow work too, so that a wrong name fails at once."""
+    """Raise unless `output` is new or an earlier report. Call this before slow work too, to fail early."""
     if not os.path.lexists(output):
         return
     with suppress(OSError):
@@ -33,11 +33,11 @@ def check_replaceable(output: Path) -> None:
             with output.open("rb") as file:
                 if MARK in file.read(64):
                     return
-    raise RunError(f"{output} exists and is not a coopkit report, so it stays as it is. Give another file name.")
+    raise RunError(f"{output} exists and is not a coopkit report, so it was not replaced. Give another file name.")
 
 
 def public(value: str) -> str:
-    """A setting without what belongs to one machine: a path keeps its last part, and an address is left out."""
+    """Remove machine-specific details from a setting: keep only the last part of a path, and hide a URL."""
     if "://" in value:
         return "(an address)"
     paths = (path for path in (PurePosixPath(value), PureWindowsPath(value)) if path.is_absolute())

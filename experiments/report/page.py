@@ -1,4 +1,4 @@
-"""From run folders to the page."""
+"""Building the report page from run folders."""
 
 import os
 import re
@@ -22,21 +22,21 @@ from coopkit.utils.errors import DataError
 from coopkit.utils.logs import log, progress_bar
 
 MAX_RUNS = 2000
-GALLERY, IMAGES = 16, 480  # images in one gallery at most, and in one kind of gallery over the whole page
-CLASS_CELLS = 24_000  # of all per-class tables together
+GALLERY, IMAGES = 16, 480  # the most images in one gallery, and in all galleries of one kind
+CLASS_CELLS = 24_000  # the most cells in all per-class tables together
 
 
 @dataclass(frozen=True)
 class Report:
     path: Path
     runs: int  # shown on the page
-    problems: list[str]  # why others are not
+    problems: list[str]  # why the other runs were left out
 
 
 def write_report(
     folders: Sequence[str | Path] | str | Path, output: str | Path = "report.html", root: str | Path | None = None
 ) -> Report:
-    """A page on the runs in and below `folders`. `root` is where their data folder is now, if it has moved."""
+    """Write a report on the runs in and below `folders`. `root` is their data folder, if it has moved."""
     output, root = Path(output).expanduser(), Path(root).expanduser() if root else None
     check_replaceable(output)
     if root and not root.is_dir():
@@ -76,7 +76,7 @@ def write_report(
 
 
 def _read(places: dict[Path, str]) -> tuple[list[ListedRun], dict[str, str]]:
-    """The runs, and for each that cannot be read, its place and the reason."""
+    """Return the runs, and the error for each place that cannot be read."""
     runs, problems = [], {}
     with progress_bar("reading", len(places), unit="run") as bar:
         for folder, place in places.items():
@@ -91,7 +91,7 @@ def _read(places: dict[Path, str]) -> tuple[list[ListedRun], dict[str, str]]:
 
 
 def _with_details(sections: Sequence[Section], split: str, problems: dict[str, str]) -> list[Section]:
-    """The sections of this split. Each of their detailed rows gets the predictions of one seed."""
+    """Return the sections of this split, after loading the predictions of one seed for each detailed row."""
     chosen = [section for section in sections if section.split == split]
     rows = [row for section in chosen for row in section.tested if row.tested[0].images]
     for row in rows:
@@ -110,7 +110,7 @@ def _moved(file: Path, run: ListedRun, root: Path | None) -> Path:
 
 
 def _without_paths(runs: Sequence[ListedRun]) -> Callable[[str], str]:
-    """Takes this machine's paths and addresses out of a row's name or a note, which may quote folders and settings."""
+    """Return a function that removes local paths and URLs from row names and notes."""
     records = [record for run in runs for record in (run.record, run.record.model) if record]
     texts = {
         text for record in records for text in (str(record.folder), str(record.folder.parent), *record.config.values())
@@ -122,7 +122,7 @@ def _without_paths(runs: Sequence[ListedRun]) -> Callable[[str], str]:
 
 
 def _find(folders: Sequence[str | Path]) -> dict[Path, str]:
-    """Each run once, with its path below the folder that all share."""
+    """Map each distinct run folder to its path relative to the runs' common parent."""
     found: dict[Path, Path] = {}
     for given in folders:
         folder = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100  (links keep their names)
@@ -134,7 +134,7 @@ def _find(folders: Sequence[str | Path]) -> dict[Path, str]:
             if len(found) > MAX_RUNS:
                 raise DataError(f"A report takes at most {MAX_RUNS} runs. Give fewer folders, or use coopkit results.")
         if run is None:
-            raise DataError(f"There is no run in or below {given}. Give the folder that was --output-dir.")
+            raise DataError(f"There is no run in or below {given}. Give the folder that you passed as --output-dir.")
     if not found:
         raise DataError("A report needs at least one run. Give a run's output folder.")
     levels = zip(*(run.parent.parts for run in found.values()), strict=False)

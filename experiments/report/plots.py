@@ -7,7 +7,7 @@ from coopkit.report.charts import Chart, Line, line_chart, round_numbers
 from coopkit.report.sections import Row
 from coopkit.tables import Table
 
-LOG_RATIO = 30  # losses further apart than this would flatten each other on a linear scale
+LOG_RATIO = 30  # use a log scale if the losses differ by more than this factor
 TITLES = {
     "train/loss": "Loss",
     "train/acc": "Training accuracy, %",
@@ -17,7 +17,7 @@ TITLES = {
 
 
 def against_shots(table: Table, colours: Mapping[str, int]) -> list[Chart]:
-    """One for each dataset, if there are several numbers of shots. A method that learns nothing is a level line."""
+    """Return a chart per dataset if there are several shot counts. A method without training is a horizontal line."""
     ticks = {math.log2(shots): str(shots) for shots in table.shots if shots}
     charts = []
     for group in table.groups if len(ticks) > 1 else ():

@@ -1,4 +1,4 @@
-"""What a report needs of predictions.jsonl, from one pass that keeps no line."""
+"""Summarising predictions.jsonl for a report, in one streaming pass."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -17,11 +17,11 @@ class Example:
     label: int
     prediction: int
     confidence: float
-    before: int | None = None  # G2D: the classifier's own answer, which `confidence` then belongs to
+    before: int | None = None  # G2D only: the classifier's own prediction, which `confidence` refers to
 
 
 class MostConfident:
-    """The `size` examples of highest confidence, and among equals the first ones."""
+    """Keeps the `size` most confident examples. Earlier examples win ties."""
 
     def __init__(self, size: int) -> None:
         self.size, self.count = size, 0
@@ -57,7 +57,7 @@ class Predictions:
     rescued: MostConfident
     broken: MostConfident
     names: dict[int, str]  # of the classes, by number
-    counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # of each true class with each predicted one
+    counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # by (true class, predicted class)
     routes: dict[str, Route] = field(default_factory=lambda: defaultdict(Route))
 
     @property
@@ -69,7 +69,7 @@ class Predictions:
         return Route(*map(sum, zip(*(vars(route).values() for route in self.routes.values()), strict=True)))
 
     def add(self, line: dict[str, Any]) -> None:
-        """By class number, as in results.json: names may repeat."""
+        """Count one prediction. Classes are identified by number, as in results.json, because names may repeat."""
         path, label, prediction = str(line["path"]), int(line["class"]), int(line["predicted_class"])
         self.names.setdefault(label, str(line["label"]))
         self.names.setdefault(prediction, str(line["prediction"]))
@@ -92,7 +92,7 @@ class Predictions:
 
 
 def read_predictions(record: RunRecord, names: Mapping[int, str], examples: int) -> Predictions:
-    """With up to `examples` of each kind. `names` are those of the classes that have images."""
+    """Read the predictions, keeping up to `examples` of each kind. `names` covers the classes that have images."""
     predictions = Predictions(MostConfident(examples), MostConfident(examples), MostConfident(examples), dict(names))
     try:
         for line in record.predictions():

@@ -22,7 +22,7 @@ class ClassResult:
 @dataclass(frozen=True)
 class ListedRun:
     record: RunRecord
-    place: str  # its folder, below the one that all runs share
+    place: str  # its folder, relative to the runs' common parent
     classes: dict[int, ClassResult] = field(default_factory=dict)
     images: str = ""  # identifies the images that it was tested on, if it has predictions
 
@@ -35,12 +35,12 @@ class ListedRun:
 
     @property
     def status(self) -> str:
-        """Why it has no accuracy."""
+        """The reason why the run has no accuracy."""
         untested = self.setting("TEST.NO_TEST") == "True" and _training_is_over(self.record)
         return "trained, not tested" if untested else "unfinished"
 
     def curves(self) -> dict[str, Curve]:
-        """An evaluation on its model's own classes has the curves of that model."""
+        """Return the training curves. An evaluation on its model's training classes uses that model's curves."""
         run, model, classes = self.record, self.record.model, "DATASET.SUBSAMPLE_CLASSES"
         if model and (model.dataset, model.config.get(classes)) == (run.dataset, run.config.get(classes)):
             run = model

@@ -1,4 +1,4 @@
-"""One page on one classifier, for `fit --report` and `evaluate --report`."""
+"""The report on a single classifier, for `fit --report` and `evaluate --report`."""
 
 import os
 import tempfile
@@ -17,7 +17,7 @@ from coopkit.report.thumbnails import Thumbnails
 from coopkit.utils.errors import RunError
 from coopkit.utils.files import writing_to
 
-FEW_IMAGES, WEAK, SEVERAL_MISTAKES = 5, 90.0, 2  # what makes a class need more images
+FEW_IMAGES, WEAK, SEVERAL_MISTAKES = 5, 90.0, 2  # thresholds for advising that a class needs more images
 THRESHOLDS, POINTS = (0.5, 0.8, 0.9, 0.95), 100
 
 
@@ -33,13 +33,13 @@ class Picture(NamedTuple):
     label: str
     suggested: str | None
     badge: str
-    other: str | None = None  # the path of an image that it repeats
+    other: str | None = None  # the path of the image that it is a copy of
     clear: bool = False  # whether the evidence against a label is strong
 
 
 @dataclass(frozen=True)
 class Training:
-    """What only `fit` knows."""
+    """The facts about training, which only the report of `fit` has."""
 
     sizes: Counter[int]  # training images, by label
     held_out: HeldOut | None
@@ -61,7 +61,7 @@ class ClassRow:
 
     @property
     def need(self) -> str | None:
-        """Why it needs more images, if it does."""
+        """The reason why the class needs more images, or None."""
         if not self.total:
             return "not tested"
         if self.accuracy < WEAK and self.total - self.correct >= SEVERAL_MISTAKES:
@@ -70,7 +70,7 @@ class ClassRow:
 
 
 def check_report(report: str | os.PathLike[str], others: Iterable[str | os.PathLike[str] | None] = ()) -> Path:
-    """The path, if a page can be written there. `others` are the command's other outputs."""
+    """Return the path, or raise if no report can be written there. `others` are the command's other outputs."""
     path = Path(report).expanduser().absolute()
     if os.path.realpath(path) in (os.path.realpath(other) for other in others if other):
         raise RunError(f"{report} is the name of another output too. Give the report a name of its own.")
@@ -87,7 +87,10 @@ def write_evaluation_report(
     source: str,
     origins: Mapping[str, str],
 ) -> None:
-    """`labels` are the true classes, by their index. The suspects are the confident mistakes and the unknown images."""
+    """Write the report of `evaluate`, whose suspects are the mistakes and the unknown images.
+
+    `labels` are the indices of the true classes.
+    """
     names, pairs = predictions[0].classes, list(zip(labels, predictions, strict=True))
     suspects = []
     for label, one in sorted(pairs, key=lambda pair: -pair[1].confidence):
@@ -109,7 +112,7 @@ def write_scorecard(
     repeats: Sequence[Picture] = (),
     training: Training | None = None,
 ) -> None:
-    """`evaluation` sums up the `outcomes`, if there are any. `origins` has the names of images in temporary files."""
+    """Write the page. `evaluation` summarises the `outcomes`, and `origins` maps temporary files to display names."""
     names = distinct_names(dict(enumerate(classes)))
     counts = Counter((one.label, one.predicted) for one in outcomes)
     known = sorted((one for one in outcomes if not one.unknown), key=lambda one: -one.confidence)
@@ -132,7 +135,7 @@ def write_scorecard(
 
 
 def _class_rows(counts: Counter[tuple[int, int]], names: Mapping[int, str], own: Training | None) -> list[ClassRow]:
-    """Those that need more images first, then the weakest."""
+    """Return a row per class: first those that need more images, then by rising accuracy."""
     totals, taken_for = Counter[int](), dict[int, str]()
     for (label, predicted), count in counts.most_common():
         totals[label] += count
@@ -146,7 +149,7 @@ def _class_rows(counts: Counter[tuple[int, int]], names: Mapping[int, str], own:
 
 
 def _precision_curve(known: Sequence[Outcome], total: int) -> Chart:
-    """`known` is sorted by confidence. No threshold can separate images of equal confidence."""
+    """Plot precision against coverage. `known` is sorted by confidence, and ties are kept or dropped together."""
     hits = list(accumulate(one.label == one.predicted for one in known))
     ends = [n for n in range(len(known)) if n + 1 == len(known) or known[n + 1].confidence < known[n].confidence]
     points = [(100 * (n + 1) / total, 100 * hits[n] / (n + 1)) for n in ends[:: -(1 + len(ends) // POINTS)][::-1]]
@@ -156,6 +159,6 @@ def _precision_curve(known: Sequence[Outcome], total: int) -> Chart:
 
 
 def _thresholds(known: Sequence[Outcome], total: int) -> list[tuple[float, float, float]]:
-    """For each threshold that keeps an image, the percentage kept and the percentage of those that is right."""
+    """Return (threshold, percent kept, percent correct among those) for each threshold that keeps any image."""
     kept = {least: [one.label == one.predicted for one in known if one.confidence >= least] for least in THRESHOLDS}
     return [(least, 100 * len(hits) / total, 100 * sum(hits) / len(hits)) for least, hits in kept.items() if hits]

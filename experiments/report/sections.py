@@ -1,4 +1,4 @@
-"""The runs that were tested on the same images form a section, and the seeds of one setting form a row in it."""
+"""Grouping runs for the report: a section per set of test images, and a row per setting with all its seeds."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -59,7 +59,7 @@ class Section:
 
     @cached_property
     def detailed(self) -> list[Row]:
-        """As many rows as there are colours: each trainer's best, then each one's second best, and so on."""
+        """The rows shown in detail, one per colour: each trainer's best, then each one's second best, and so on."""
         by_trainer = grouped(sorted(self.rows, key=lambda row: -row.accuracy), lambda row: row.runs[0].record.trainer)
         ranked = sorted(((n, row) for own in by_trainer.values() for n, row in enumerate(own)), key=lambda at: at[0])
         chosen = {id(row) for _, row in ranked[:COLOURS]}
@@ -74,7 +74,7 @@ class Section:
         return next((run.classes for row in self.rows for run in row.tested), {})
 
     def class_rows(self, limit: int) -> list[ClassRow]:
-        """The hardest first."""
+        """Return up to `limit` per-class rows, hardest first."""
         tested = [row.tested for row in self.tested]
         names = distinct_names({label: result.name for label, result in self.classes.items()})
         rows = [
@@ -84,14 +84,14 @@ class Section:
         return sorted(rows, key=lambda row: (fmean(row.accuracies), -row.total))[:limit]
 
     def differences(self) -> dict[str, list[str]]:
-        """The settings that differ among the rows that have them. Paths and addresses stay off the page."""
+        """Return the settings that differ among the rows that have them, without local paths and URLs."""
         settings = [row.runs[0].record.settings for row in self.detailed]
         keys = sorted(set(differing(settings, where_stated=True)) - {"TRAINER.NAME"})
         return {key: [public(own.get(key, "–")) for own in settings] for key in keys}
 
 
 def sections_of(runs: Sequence[ListedRun], tables: Sequence[Table]) -> list[Section]:
-    """Rows have the names and the order that they have in the tables."""
+    """Group the runs into sections. Rows have the same names and order as in the tables."""
     places: dict[Path, tuple[int, Place]] = {}
     for number, table in enumerate(tables):
         for entry in sorted(table.entries, key=lambda entry: table.rows.index(entry.place[:2])):
@@ -113,7 +113,7 @@ def sections_of(runs: Sequence[ListedRun], tables: Sequence[Table]) -> list[Sect
 
 
 def colour(sections: Sequence[Section], tables: Sequence[Table]) -> dict[str, int]:
-    """Each method's colour. Its rows have it all over the page, unless another row of their section has it already."""
+    """Assign and return each method's colour. A row takes its method's colour unless its section already uses it."""
     methods = dict.fromkeys(method for table in tables for method in table.methods)
     colours = {method: n % COLOURS for n, method in enumerate(methods)}
     for section in sections:
@@ -128,7 +128,7 @@ def colour(sections: Sequence[Section], tables: Sequence[Table]) -> dict[str, in
 
 
 def _on_same_images(runs: Sequence[ListedRun]) -> Iterator[list[ListedRun]]:
-    """A run without results joins the first group."""
+    """Group the runs by their test images. A run without results joins the first group."""
     digests = {
         run.place: {name: digest for name, digest in run.record.digests.items() if name.startswith("test images")}
         for run in runs

@@ -14,13 +14,13 @@ SIDE = 160  # pixels
 
 
 class Thumbnails:
-    """Each file is read once."""
+    """Makes thumbnails, reading each file only once."""
 
     def __init__(self) -> None:
         self._made: dict[Path, str | None] = {}
 
     def __call__(self, path: str | Path) -> str | None:
-        """A data URL of the image's central square, or None if it is gone or unreadable."""
+        """Return a data URL of the image's central square, or None if the file is missing or unreadable."""
         file = Path(path)
         if file not in self._made:
             self._made[file] = _encode(file) if os.path.isfile(file) else None  # noqa: PTH113  (this one never raises)

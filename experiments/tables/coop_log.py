@@ -1,4 +1,4 @@
-"""Figures and settings from a log that CoOp, or another program on Dassl, wrote."""
+"""Reading results and settings from the log of CoOp or another Dassl-based program."""
 
 import re
 from collections.abc import Iterable
@@ -10,17 +10,17 @@ PERCENT = re.compile(r"\* ([^:*]+): (\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)%")
 COUNT = re.compile(r"\* (total|correct): (\d[\d,]*)$")
 SETTING = re.compile(r"( *)(\w+):(?: (.*))?")
 PROGRESS = re.compile(r"epoch \[\d+/\d+\]")
-FINISHED = ("Finish training", "Finished training")  # the second is that of older versions
+FINISHED = ("Finish training", "Finished training")  # older versions print the second
 ARGUMENTS = {"eval_only": "EVAL_ONLY", "model_dir": "MODEL_DIR", "load_epoch": "LOAD_EPOCH"}
 
 
 def logs_in(folder: Path) -> list[Path]:
-    """Oldest first: a run that is started again logs to log.txt-<time>."""
+    """Return the logs, oldest first. Dassl logs a restarted run to log.txt-<time>."""
     return sorted(file for file in [*folder.glob("log.txt"), *folder.glob("log.txt-*")] if file.is_file())
 
 
 def read_log(file: Path, test_log: bool) -> tuple[dict[str, float], dict[str, str]]:
-    """The final figures, if the run came that far, and the config."""
+    """Return the final metrics, which are empty for an unfinished run, and the config."""
     try:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
@@ -34,7 +34,7 @@ def read_log(file: Path, test_log: bool) -> tuple[dict[str, float], dict[str, st
             config["LOAD_EPOCH"] = "0"
         config = {"TEST.MAX_IMAGES": "0", "DATASET.SUBSAMPLE_CLASSES": "all"} | config
 
-    # What a training run reports before its end are validation figures.
+    # Results that a training run logs before it finishes are validation results.
     stated = arguments.get("eval_only")
     evaluates = stated == "True" if stated else test_log and not any(map(PROGRESS.match, lines))
     marks = ("=> result",) if evaluates else FINISHED
@@ -50,7 +50,8 @@ def _figures(lines: Iterable[str]) -> dict[str, float]:
             counts[count[1]] = int(count[2].replace(",", ""))
         elif percent := PERCENT.search(line):
             figures[percent[1]] = float(percent[2])
-    if counts.get("total") and "correct" in counts:  # the log rounds to one decimal, and the counts do not
+    # The logged percentages are rounded to one decimal, so use the counts.
+    if counts.get("total") and "correct" in counts:
         accuracy = 100 * counts["correct"] / counts["total"]
         exact = {"accuracy": accuracy, "error": 100 - accuracy}
         figures |= {key: value for key, value in exact.items() if key in figures and abs(figures[key] - value) < 0.051}
@@ -58,7 +59,7 @@ def _figures(lines: Iterable[str]) -> dict[str, float]:
 
 
 def _section(lines: list[str], title: str) -> dict[str, str]:
-    """The indented `KEY: value` lines under a title and its row of stars. They look like YAML, but quote nothing."""
+    """Parse the indented `KEY: value` lines under a title. They look like YAML, but strings are not quoted."""
     start = next((n + 2 for n, line in enumerate(lines) if line.strip() == title), len(lines))
     settings: dict[str, str] = {}
     path: list[str] = []
@@ -66,6 +67,6 @@ def _section(lines: list[str], title: str) -> dict[str, str]:
         if not (match := SETTING.fullmatch(line)):
             break
         path = [*path[: len(match[1]) // 2], match[2]]
-        settings.pop(".".join(path[:-1]), None)  # that was a heading
+        settings.pop(".".join(path[:-1]), None)  # the parent was a section heading, not a setting
         settings[".".join(path)] = (match[3] or "").strip()
     return settings

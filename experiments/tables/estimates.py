@@ -1,4 +1,4 @@
-"""How far a mean accuracy, or the difference between two, would move with other seeds and other test images."""
+"""Confidence intervals and paired tests for mean accuracies, over both seeds and test images."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 
 CALIBRATION_BINS = 15
-LEAST_POWER = -12  # of ten; smaller p values are not told apart
+LEAST_POWER = -12  # p values are clipped at 10 ** LEAST_POWER
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     """The results of one setting on one set of images."""
 
-    by_seed: Mapping[object, float]  # a method that learns nothing has the single seed None
+    by_seed: Mapping[object, float]  # a method without training has the single seed None
     images: str = ""  # identifies the images and their order; empty if the predictions are unknown
     by_image: np.ndarray | None = None  # each image's accuracy in percent, averaged over the seeds
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure that is, to first order, a weighted sum of samples.
+    """A statistic that is, to first order, a weighted sum of samples.
 
-    It varies with the seeds and with each set of images. Samples are added seed by seed and image by image before
-    those variances are taken, which is what makes the test of a difference a paired test.
+    Its variance has one term for the seeds and one for each set of images. Samples are summed per seed and per image
+    before the variances are computed, so the test of a difference is a paired test.
     """
 
     mean: float
@@ -55,7 +55,7 @@ class Estimate:
 
     @property
     def p_value(self) -> float | None:
-        """Two-sided, against a true figure of zero: the level at which the interval just reaches zero."""
+        """The two-sided p value for a true value of zero: the level at which the interval just reaches zero."""
         from scipy.optimize import brentq
 
         if not self._variances:
@@ -67,14 +67,17 @@ class Estimate:
         return 10 ** brentq(lambda power: self._margin(10**power) - abs(self.mean), LEAST_POWER, 0)
 
     def _margin(self, level: float) -> float:
-        """Each variance has its own Student's t (Banerjee, 1961). Welch's single t covers only 92% with three seeds."""
+        """Return the interval's half-width, with a separate Student's t for each variance (Banerjee, 1961).
+
+        With three seeds, Welch's single t gives only 92% coverage.
+        """
         from scipy.special import stdtrit
 
         return sqrt(sum(variance * stdtrit(freedom, level / 2) ** 2 for variance, freedom in self._variances))
 
     @cached_property
     def _variances(self) -> list[tuple[float, int]]:
-        """Each with its degrees of freedom. There are none if the samples have different seeds, or nothing varies."""
+        """The variance terms with their degrees of freedom. Empty if the samples' seeds differ or nothing varies."""
         trained = [(weight, sample.by_seed) for weight, sample in self.terms if None not in sample.by_seed]
         if len({frozenset(values) for _, values in trained}) > 1:
             return []
@@ -85,7 +88,7 @@ class Estimate:
         return [(variance, freedom) for variance, freedom in parts if variance > 1e-18]
 
     def _image_variances(self) -> list[tuple[float, int]]:
-        """For each set of images, its share of the variance and the degrees of freedom."""
+        """Return the variance term and its degrees of freedom for each set of images."""
         sets: dict[str, list[tuple[float, np.ndarray]]] = defaultdict(list)
         for weight, sample in self.terms:
             if sample.by_image is not None:
@@ -94,7 +97,7 @@ class Estimate:
         for terms in sets.values():
             values = np.sum([weight * by_image for weight, by_image in terms], axis=0)
             freedom = max(1, len(values) - 1)
-            # One imaginary image with the opposite outcome: 12 right out of 12 does not prove 100%.
+            # Add one pseudo-image with the opposite outcome, so that 12 right out of 12 still has an interval.
             squares = len(values) * float(values.var()) + (100 * max(abs(weight) for weight, _ in terms)) ** 2
             parts.append((squares / freedom / len(values), freedom))
         return parts

@@ -1,4 +1,4 @@
-"""Choosing among the runs that a folder holds."""
+"""Filtering run records by trainer, dataset, shots and settings."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -16,9 +16,9 @@ def select(
     shots: Collection[int] = (),
     where: Mapping[str, Collection[str]] | None = None,
 ) -> list[RunRecord]:
-    """The runs that pass every filter. A value that no run has is an error, since it is probably misspelt.
+    """Return the runs that pass every filter. A value that no run has is an error, since it is probably misspelt.
 
-    A run without the key passes, so zero-shot rows stay beside the chosen shots or the chosen option of a trainer.
+    A run without the key passes, so that zero-shot rows remain when filtering by shots or by a trainer's option.
     """
     filters: list[tuple[str, Collection[object], Callable[[RunRecord], str | None]]] = [
         ("trainer", trainers, lambda record: record.trainer),
@@ -46,7 +46,7 @@ def _setting(key: str, record: RunRecord) -> str | None:
 
 
 def _plain(value: str) -> str:
-    """Equal for 1 and 1.0, for (1,2) and [1, 2], and for oxford_pets and OxfordPets."""
+    """Normalise a value, so that 1 matches 1.0, (1,2) matches [1, 2], and oxford_pets matches OxfordPets."""
     try:
         return repr(float(value))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Tables of whatever runs a folder holds. Runs are placed by their settings, never by their folders' names."""
+"""Building tables from any folder of runs. Runs are placed by their settings, never by their folder names."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Placed:
     record: RunRecord
     group: str
     column: str
-    settings: Mapping[str, str]  # without those that the group and column state
+    settings: Mapping[str, str]  # except those that the group and column already show
 
     @property
     def trainer(self) -> str:
@@ -37,19 +37,19 @@ class Placed:
 
 
 def expected_seeds(found: Iterable[int | None], stated: Collection[int] = ()) -> list[int]:
-    """Those stated; or else those found, and the gaps in CoOp's 1, 2, 3."""
+    """Return the stated seeds, or else the seeds found plus any gaps in CoOp's 1, 2, 3."""
     seeds = {seed for seed in found if seed is not None}
     gaps = range(1, max(seeds)) if seeds and seeds <= COOP_SEEDS else ()
     return sorted(stated or {*seeds, *gaps})
 
 
 def main_split(records: Iterable[RunRecord]) -> str:
-    """The test split, unless all results are on validation images."""
+    """Return "test", or "val" if all results are on validation images."""
     return "val" if {record.split for record in records if record.figures} == {"val"} else "test"
 
 
 def gather(records: Sequence[RunRecord], view: View, seeds: Collection[int] = (), split: str = "test") -> list[Table]:
-    """Those of the base-to-new, few-shot, transfer and domain tables for which `split` has runs."""
+    """Build the base-to-new, few-shot, transfer and domain generalisation tables for which `split` has runs."""
     halves: list[Placed] = []
     wholes: list[Placed] = []
     transfers: list[Placed] = []
@@ -99,7 +99,7 @@ def gather(records: Sequence[RunRecord], view: View, seeds: Collection[int] = ()
 
 
 def _counted(records: Sequence[RunRecord], seeds: Collection[int], split: str) -> list[RunRecord]:
-    """A model's score on the whole validation split replaces its score on the few validation shots."""
+    """Return the runs to include. A score on the whole validation split replaces one on the validation shots."""
     records = [record for record in records if record.split == split]
     rescored = {_scored(record) for record in records if record.model}
     return [
@@ -112,12 +112,12 @@ def _counted(records: Sequence[RunRecord], seeds: Collection[int], split: str) -
 
 
 def _scored(record: RunRecord) -> Hashable:
-    """Which model it scored, and on what."""
+    """Return a key for the model that the run evaluated, and the data it was evaluated on."""
     return (record.model or record).folder.resolve(), record.dataset, record.config.get(CLASSES)
 
 
 def _with_sources(transfers: Sequence[Placed], wholes: Sequence[Placed]) -> list[Placed]:
-    """The transfers, their models' own results, and those of untrained methods on the same datasets."""
+    """Return the transfer runs, their models' results on the source, and untrained baselines on the same datasets."""
     models = {run.record.model.folder.resolve() for run in transfers if run.record.model}
     sources = [run for run in wholes if (run.record.model or run.record).folder.resolve() in models]
     datasets = {source: {source, *(run.column for run in runs)} for source, runs in grouped(transfers, _group).items()}
@@ -144,7 +144,7 @@ def _by_shots(run: Placed) -> Placed:
 def _table(
     runs: Sequence[Placed], scope: Callable[[Placed], Hashable], title: str, view: View, seeds: Collection[int]
 ) -> Table:
-    """Within a `scope`, runs that differ in any setting get different rows."""
+    """Build one table. Within a `scope`, runs that differ in any setting get different rows."""
     general = [key for key in differing([run.settings for run in runs if run.settings]) if key in ACROSS_METHODS]
     entries, notes = [], [note for run in runs for note in run.record.notes]
     for trainer, own in grouped(runs, lambda run: run.trainer).items():
@@ -170,7 +170,7 @@ def _table(
 def _entries(
     place: Place, records: Sequence[RunRecord], view: View, wanted: Sequence[int], notes: list[str]
 ) -> list[Entry]:
-    """Runs with equal settings stay apart too if they read different files, or if a sweep chose differently."""
+    """Return a cell's entries. Runs are split into rows if they read different files or a sweep chose other values."""
     facts = {run.folder: run.inputs | {key: run.settings.get(key, "") for key in run.swept} for run in records}
     keys = differing_inputs(list(facts.values()))
     entries: list[Entry] = []
@@ -186,6 +186,6 @@ def _entries(
             if seed not in by_seed or by_seed[seed].value is None:
                 by_seed[seed] = Entry(here, seed, value, record=record)
             elif value not in (None, by_seed[seed].value):
-                notes.append(f"{record.folder} repeats another run's seed and settings with another result: left out")
+                notes.append(f"{record.folder} is left out: it has another run's seed and settings, but not its result")
         entries += by_seed.values()
     return entries

@@ -1,4 +1,4 @@
-"""A table of results as it is printed: its columns, the best values in bold, and the notes that explain them."""
+"""Laying out a results table for printing: its columns, the best values in bold, and explanatory notes."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from coopkit.tables.sheets import FORMATS, Number, Sheet, csv_text
 from coopkit.tables.table import SOURCE, Cell, Place, Table
 from coopkit.utils.files import write_text
 
-# What `View.show` may ask for: the column's heading, and the format of its figures.
+# The columns that `View.show` can add, each with its heading and number format.
 EXTRAS = {"ece": ("ECE", ".2f"), "parameters": ("parameters", ",.0f"), "time": ("training, s", ",.1f")}
 CSV_HEADER = (
     *("dataset", "method", "column", "mean", "spread", "runs", "complete", "low", "high"),
@@ -23,7 +23,7 @@ def render(*tables: Table, form: str = "text") -> str:
 
 
 def save(table: Table, stem: Path) -> list[Path]:
-    """In every format, and as a plot if its columns are shots."""
+    """Save the table in every format, and as a plot if its columns are shot counts. Return the files."""
     files = [Path(f"{stem}{suffix}") for suffix in FORMATS.values()]
     for form, file in zip(FORMATS, files, strict=True):
         write_text(file, render(table, form=form) + "\n")
@@ -34,7 +34,7 @@ def save(table: Table, stem: Path) -> list[Path]:
 
 
 def sheet_of(table: Table) -> Sheet:
-    """A column of statistics is left out if no row has a figure for it."""
+    """Lay out the table. A column of statistics is omitted if it is empty in every row."""
     more = [_statistics(table, row) | _extras(table, row) for row in table.rows]
     added = [name for name in (more[0] if more else ()) if _is_wanted(name, more)]
     rows = [
@@ -112,7 +112,7 @@ def _explanations(table: Table, added: Sequence[str]) -> Iterator[str]:
 
 
 def _csv_lines(table: Table) -> Iterator[list[object]]:
-    """A line for each cell, so that figures stay numbers."""
+    """Yield one line per cell, so that every value is a plain number."""
     for row in table.rows:
         lines: list[list[object]] = []
         for place in (Place(*row, column) for column in table.columns):

@@ -17,14 +17,14 @@ def differing(settings: Sequence[Mapping[str, Any]], where_stated: bool = False)
 
 
 def row_name(name: str, settings: Mapping[str, Any]) -> str:
-    """Such as `GPE (K=3, OPTIM.LR=0.1)`. A trainer's own keys lose the prefix that its name already gives."""
+    """Return a name like `GPE (K=3, OPTIM.LR=0.1)`. The trainer's own keys are shown without their prefix."""
     short = {key.split(".", 2)[-1] if key.startswith("TRAINER.") else key: value for key, value in settings.items()}
     words = [f"{key}={value}" for key, value in short.items() if value is not None]
     return f"{name} ({', '.join(words)})" if words else name
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
-    """In the order of first appearance."""
+    """Group the items by key, in order of first appearance."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -1,4 +1,4 @@
-"""Pictures of tables, with a panel for each dataset. pyplot is not used, so a notebook's own figures are left alone."""
+"""Plots of tables, with one panel per dataset. pyplot is not used, so a notebook's figures are unaffected."""
 
 import textwrap
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ ACROSS = 4
 
 
 def save_panels(panels: Mapping[str, Callable[[Any], None]], file: Path, title: str = "", height: float = 3.6) -> None:
-    """Each function draws on the axes of its panel. Labelled lines and bars share one legend. `height` is in inches."""
+    """Save a figure in which each function draws one panel. The panels share a legend. `height` is in inches."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -44,7 +44,7 @@ def save_panels(panels: Mapping[str, Callable[[Any], None]], file: Path, title: 
 
 
 def plot_shots(table: Table, file: Path) -> None:
-    """A line for each method. Those that learn nothing are dashed and level."""
+    """Plot a line for each method against the shots. Methods without training are dashed horizontal lines."""
     save_panels({group: partial(_against_shots, table, group) for group in table.groups}, file)
 
 

@@ -1,4 +1,4 @@
-"""What a run's folder says of the run: from results.json for coopkit's runs, and from the log for CoOp's."""
+"""Reading a run folder: results.json for coopkit's runs, and the log for CoOp's."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from coopkit.utils.errors import DataError
 from coopkit.utils.files import read_json
 from coopkit.utils.run_files import CODE, CONFIG, FORMAT, IDENTITY, LATER_KEYS, PREDICTIONS, RESULTS
 
-# The seeds of one setting may differ in these keys.
+# Runs that differ only in these keys count as seeds of one setting.
 INCIDENTAL = frozenset(
     {
         *("SEED", "OUTPUT_DIR", "RESUME", "VERBOSE", "USE_CUDA", "EVAL_ONLY", "MODEL_DIR", "DATASET.ROOT"),
@@ -42,9 +42,9 @@ SWEEP = "sweep.json"  # in the folder of a sweep's winner: the keys that were ch
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """What the statistics need of a run's predictions."""
+    """The per-image results of a run, as the statistics need them."""
 
-    images: str  # a digest of their names, classes and order
+    images: str  # a digest of the images' names, classes and order
     correct: np.ndarray
     calibration_error: float
 
@@ -52,12 +52,12 @@ class Scores:
 @dataclass(frozen=True)
 class RunRecord:
     folder: Path
-    file: Path | None = None  # where the figures are, once there are any
+    file: Path | None = None  # the file that the metrics came from, if there are any yet
     figures: Mapping[str, float] = field(default_factory=dict)
-    config: Mapping[str, str] = field(default_factory=dict)  # every key as the run states it
+    config: Mapping[str, str] = field(default_factory=dict)  # every key, as a string
     digests: Mapping[str, str] = field(default_factory=dict)  # of the files that it read
     model: "RunRecord | None" = None  # the training run behind an evaluation
-    skipped: Mapping[str, int] = field(default_factory=dict)  # unreadable images, by what they were for
+    skipped: Mapping[str, int] = field(default_factory=dict)  # counts of unreadable images, by stage
     results: Mapping[str, Any] = field(default_factory=dict)  # all of results.json
     swept: Sequence[str] = ()  # the keys whose values a sweep chose
 
@@ -69,7 +69,7 @@ class RunRecord:
         return own + (self.model.notes if self.model else [])
 
     def figure(self, keyword: str) -> float | None:
-        """An evaluation has the training time and the number of parameters of its model."""
+        """Return a metric. For an evaluation run, the training time and parameter count are those of its model."""
         if keyword == "ece":
             return self.scores.calibration_error if self.scores else None
         if keyword in ("time", "parameters") and self.figures and self.config.get("MODEL_DIR"):
@@ -77,7 +77,7 @@ class RunRecord:
         return self.figures.get(keyword)
 
     def predictions(self) -> Iterator[dict[str, Any]]:
-        """The lines of predictions.jsonl, one at a time. It is an error if some are missing."""
+        """Yield the lines of predictions.jsonl, and raise at the end if any are missing."""
         file, count, total = self.folder / PREDICTIONS, 0, self.results.get("total")
         try:
             with file.open(encoding="utf-8-sig") as lines:
@@ -111,7 +111,7 @@ class RunRecord:
 
     @property
     def dataset(self) -> str:
-        """A user's own images go by the name of their folder."""
+        """The dataset's name, or the folder name for a user's own images."""
         name = self.config.get(NAME, "?")
         return Path(self.config.get("DATASET.ROOT", "")).name or name if name == "ImageFolder" else name
 
@@ -125,13 +125,13 @@ class RunRecord:
 
     @property
     def seed(self) -> int | None:
-        """An evaluation counts under its model's seed."""
+        """The seed. For an evaluation run, it is the seed of its model."""
         stated = (self.model or self).config.get("SEED", self.folder.name.removeprefix("seed"))
         return int(stated) if stated.isdecimal() else None
 
     @property
     def settings(self) -> dict[str, str]:
-        """What decides the result, apart from the seed. An evaluation's include those of its model's training."""
+        """The settings that affect the result, except the seed. An evaluation includes its model's training keys."""
         own = {key: value for key, value in self.config.items() if key not in INCIDENTAL}
         if not own:
             return {}
@@ -152,7 +152,7 @@ class RunRecord:
 
     @property
     def inputs(self) -> dict[str, str]:
-        """The files that all seeds share. Of a model whose run is gone, only the place is known."""
+        """The digests of the inputs that all seeds share. If a model's run is gone, its folder stands in for it."""
         by_seed: tuple[str, ...] = ("loaded model", "training images")
         if self.settings.get(VAL_SHOTS, "-1") != "-1":
             by_seed += ("test images",)
@@ -163,7 +163,7 @@ class RunRecord:
 
 
 def differing_inputs(inputs: Sequence[Mapping[str, str]]) -> list[str]:
-    """A digest that the first release did not store counts only between runs that have it."""
+    """Return the inputs that differ. Digests that 0.1.0 did not store are compared only where they are present."""
     stated = differing(inputs, where_stated=True)
     return [name for name in differing(inputs) if name in FIRST_INPUTS or name in stated]
 
@@ -173,7 +173,7 @@ def is_run(folder: Path) -> bool:
 
 
 def find_runs(folder: Path) -> Iterator[Path]:
-    """The run folders at any depth, each once, in order."""
+    """Yield each run folder at any depth once, in sorted order."""
     seen = set()
     for parent, folders, _ in os.walk(folder, followlinks=True):
         path = Path(parent)
@@ -184,13 +184,13 @@ def find_runs(folder: Path) -> Iterator[Path]:
 
 
 def read_records(folders: Iterable[Path], test_log: bool = False) -> list[RunRecord]:
-    """Of the runs in and below `folders`, each once."""
+    """Read the record of each distinct run in and below `folders`."""
     runs = {run.resolve(): run for folder in folders for run in find_runs(folder)}
     return [read_record(run, test_log) for run in runs.values()]
 
 
 def read_record(folder: Path, test_log: bool = False) -> RunRecord:
-    """With `test_log`, a log that does not say whether it trained counts as an evaluation's."""
+    """Read a run and its model's run. With `test_log`, a log that does not say whether it trained is an evaluation."""
     record = _read(folder, test_log)
     stated = record.config.get("MODEL_DIR")
     if not stated:
@@ -204,16 +204,16 @@ def read_record(folder: Path, test_log: bool = False) -> RunRecord:
 
 
 def code_in(folder: Path) -> set[str]:
-    """The digests of the plugin code behind the runs directly in `folder`."""
+    """Return the plugin code digests of the runs directly in `folder`."""
     codes = set()
     for file in folder.glob(f"*/{IDENTITY}"):
-        with suppress(DataError, LookupError, TypeError):  # whoever uses a damaged run says so
+        with suppress(DataError, LookupError, TypeError):  # a damaged run is reported when it is used
             codes.add(_read_object(file)["inputs"][CODE])
     return codes
 
 
 def read_config(folder: Path) -> Settings:
-    """A key that the run's release did not have yet has its default, unless it is another trainer's."""
+    """Read a run's config. Keys added since the run was saved get their defaults, except those of other trainers."""
     stored = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     sections = {key.rpartition(".")[0] for key in stored}
     later = {key: value for key, value in LATER_KEYS.items() if key.rpartition(".")[0] in sections}

@@ -1,4 +1,4 @@
-"""Rows of text and numbers, written as plain text, Markdown, LaTeX or CSV. Every table of coopkit goes through here."""
+"""Rendering rows of text and numbers as plain text, Markdown, LaTeX or CSV, for all of coopkit's result tables."""
 
 import csv
 import io
@@ -37,7 +37,7 @@ class Sheet:
     notes: Sequence[str] = ()
 
     def render(self, form: str) -> str:
-        """As text, markdown or latex."""
+        """Render as `text`, `markdown` or `latex`."""
         if form == "latex":
             return self._latex()
         write, style, gap = (_markdown, "pipe", "\n\n") if form == "markdown" else (_text, "simple", "\n")
@@ -47,7 +47,7 @@ class Sheet:
         return "\n\n".join(filter(None, [*title, body, gap.join(notes)]))
 
     def _latex(self) -> str:
-        """For the booktabs package, with a rule wherever the first column changes."""
+        """Render for the booktabs package, with a rule wherever the first column changes."""
         lines = [f"% {printable(text)}" for text in (*self.title.splitlines(), *self.notes)]
         lines += [rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule", _latex_row(self.header)]
         for _, rows in groupby(self.rows, lambda row: row[0]):
@@ -74,7 +74,7 @@ def _markdown(cell: str | Number) -> str:
 
 def _latex_row(cells: Sequence[str | Number]) -> str:
     row = " & ".join(map(_latex, cells))
-    guard = "{}" if row.startswith(("[", "*")) else ""  # or LaTeX takes the sign for an option of the row above
+    guard = "{}" if row.startswith(("[", "*")) else ""  # otherwise LaTeX reads it as an option of the previous \\
     return rf" {guard}{row} \\"
 
 

@@ -1,4 +1,4 @@
-"""The seeds in one folder, summed up in CoOp's words."""
+"""Summarising the seeds in one folder, in the format of CoOp's parse_test_res.py."""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ def subfolders(folder: Path) -> list[Path]:
 def summarize(
     folder: Path, keyword: str, test_log: bool = False, ci95: bool = False, seeds: Collection[int] = ()
 ) -> tuple[str, float]:
-    """The text, and the mean. A run's own folder counts as one seed."""
+    """Return the summary text and the mean. If `folder` is itself a run, it counts as one seed."""
     inside = subfolders(folder)
     records = [
         read_record(run, test_log) for run in ([folder] if is_run(folder) and not any(map(is_run, inside)) else inside)
@@ -56,7 +56,7 @@ def summarize(
 
 
 def _about_seeds(records: Sequence[RunRecord], done: Sequence[RunRecord], stated: Collection[int]) -> Iterator[str]:
-    """Nothing, if the mean is over exactly the seeds that were asked for, or else over CoOp's three."""
+    """Yield notes on missing or repeated seeds. There are none for exactly the stated seeds, by default 1, 2, 3."""
     found, counted = [record.seed for record in records], [record.seed for record in done if record.seed is not None]
     wanted = sorted(stated or COOP_SEEDS)
     expected = wanted if set(found) <= COOP_SEEDS and len(found) > 1 else expected_seeds(found, stated)

@@ -1,4 +1,4 @@
-"""Figures of single runs, gathered into cells over seeds, with harmonic means, averages and differences."""
+"""Aggregating runs into table cells over seeds, with harmonic means, averages and differences."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ LOWER_IS_BETTER = ("error", "ece", "parameters", "time")
 
 
 class Place(NamedTuple):
-    """A row is a method within a group, which is the dataset that it was trained on."""
+    """The position of a cell. A row is a method within a group, and a group is a training dataset."""
 
     group: str
     method: str
@@ -32,9 +32,9 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     place: Place
-    seed: object  # None for a method that learns nothing
+    seed: object  # None for a method without training
     value: float | None  # None: the run is missing or unfinished
-    impossible: str = ""  # why there can be no such run
+    impossible: str = ""  # the reason, if the method cannot do this run
     record: RunRecord | None = None
 
 
@@ -43,9 +43,9 @@ class View:
     """What a table shows."""
 
     keyword: str = "accuracy"
-    against: str = ""  # the method that the others are compared with; by default that of the first row
-    show: Sequence[str] = ()  # further columns: ece, parameters, time
-    ci95: bool = False  # CoOp's interval in place of the standard deviation
+    against: str = ""  # the reference method; by default that of the first row
+    show: Sequence[str] = ()  # extra columns: ece, parameters, time
+    ci95: bool = False  # show CoOp's interval instead of the standard deviation
     compares: bool = True  # whether it has intervals, differences and tests
 
     @property
@@ -57,7 +57,7 @@ class View:
 class Cell:
     estimate: Estimate
     records: Sequence[RunRecord]
-    spread: float | None = None  # None: one run, or a figure made from other cells
+    spread: float | None = None  # None for a single run, or a value derived from other cells
     runs: int | None = None
     incomplete: bool = False
 
@@ -66,7 +66,7 @@ class Cell:
         return self.estimate.mean
 
     def average(self, keyword: str) -> float | None:
-        """Another figure of its runs, if they all have it."""
+        """Return the mean of another metric over the cell's runs, or None unless they all have it."""
         values = [value for record in self.records if (value := record.figure(keyword)) is not None]
         return fmean(values) if values and len(values) == len(self.records) else None
 
@@ -88,7 +88,7 @@ class Table:
         entries: Sequence[Entry],
         title: str = "",
         view: View | None = None,
-        columns: Sequence[str] = (),  # an order of their own
+        columns: Sequence[str] = (),  # these come first, in this order
         notes: Sequence[str] = (),
     ) -> None:
         self.entries, self.title, self.view = entries, title, view or View()
@@ -135,18 +135,18 @@ class Table:
         return self._or_untrained(Place(*row, self.main_column))
 
     def is_best(self, place: Place) -> bool:
-        """Whether it has the best figure, as printed, of at least two in its group and column."""
+        """Return whether the cell has the best rounded value of two or more in its group and column."""
         rivals = (Place(*row, place.column) for row in self.rows if row[0] == place.group)
         means = [round(self.cells[rival].mean, 2) for rival in rivals if rival in self.cells]
         best = min if self.view.keyword in LOWER_IS_BETTER else max
         return len(means) > 1 and round(self.cells[place].mean, 2) == best(means)
 
     def rows_named(self, name: str) -> list[str]:
-        """The method of exactly this name, or else the rows of this trainer."""
+        """Return the method with exactly this name, or else all the rows of this trainer."""
         return [name] if name in self.methods else [method for method in self.methods if _words(method)[0] == name]
 
     def reference(self, place: Place) -> Place | None:
-        """The cell that it is compared with. Of a trainer's several rows, that is the one with its own settings."""
+        """Return the cell to compare with. If the reference has several rows, prefer one with matching settings."""
         named = self.rows_named(self.view.against or _words(self.rows[0][1])[0])
         alike = [method for method in named if set(_words(method)[1:]) <= set(_words(place.method))]
         column = self.main_column if place.column == shots_column(0) else place.column
@@ -162,14 +162,14 @@ class Table:
         return ours - theirs if ours.images == theirs.images else Estimate(ours.mean - theirs.mean, [])
 
     def interval(self, estimate: Estimate, is_difference: bool = False) -> tuple[float, float] | None:
-        """The 95% confidence interval, within the range that such a figure can take."""
+        """Return the 95% confidence interval, clipped to the possible range of the metric."""
         if not (interval := estimate.interval):
             return None
         most = 100.0 if self.view.in_percent else inf
         return max(-most if is_difference else 0.0, interval[0]), min(most, interval[1])
 
     def _or_untrained(self, place: Place) -> Place:
-        """A method that learns nothing has one figure for all numbers of shots."""
+        """Return the method's 0-shot cell if it has one, since that applies to every number of shots."""
         untrained = place._replace(column=shots_column(0))
         return untrained if untrained in self.cells else place
 
@@ -189,7 +189,7 @@ class Table:
             self.blanks[place] = "*" if missing else "n/a"
 
     def _by_image(self, entries: Sequence[Entry]) -> tuple[str, np.ndarray | None]:
-        """What identifies the images of these seeds, and the accuracy on each, if all seeds have the same images."""
+        """Return the images' digest and each image's mean accuracy, or ("", None) if the seeds' images differ."""
         if self.view.keyword not in ("accuracy", "error"):
             return "", None
         try:
@@ -204,7 +204,7 @@ class Table:
     def _derive(
         self, place: Place, parts: Sequence[Place], combine: Callable[[Sequence[Estimate]], Estimate] = mean_of
     ) -> None:
-        """All parts must exist, because a mean over fewer datasets could be mistaken for the whole."""
+        """Add a cell derived from others, only if they all exist. A partial mean could be mistaken for the full one."""
         if parts and all(part in self.cells for part in parts):
             cells = [self.cells[part] for part in parts]
             records = [record for cell in cells for record in cell.records]
@@ -235,5 +235,5 @@ class Table:
 
 
 def _words(method: str) -> list[str]:
-    """A row's name as its trainer and its settings: `GPE (K=3), 4-shot` has three."""
+    """Split a row's name into its trainer and settings. `GPE (K=3), 4-shot` has three parts."""
     return re.split(r"\)?, | \(", method.removesuffix(")"))
