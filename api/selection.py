@@ -7,8 +7,8 @@ from itertools import cycle, islice
 from torch import Tensor
 
 from coopkit.datasets import Datum
-from coopkit.datasets.image_folder import LabelledImages, by_class, hold_out_groups
-from coopkit.datasets.sampling import sample_few_shot
+from coopkit.datasets.image_folder import LabelledImages, hold_out_groups
+from coopkit.datasets.sampling import by_class, sample_few_shot
 from coopkit.engine.examples import evenly_spaced
 from coopkit.engine.runs.unreadable import readable
 from coopkit.utils.digests import file_digests

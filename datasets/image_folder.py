@@ -15,6 +15,7 @@ from coopkit.datasets.datum import Datum
 from coopkit.datasets.examples import DataOptions, Example
 from coopkit.datasets.folder_layouts import LAYOUT, read_folder
 from coopkit.datasets.label_tables import read_labels
+from coopkit.datasets.sampling import by_class
 from coopkit.utils.errors import ConfigError, DataError
 from coopkit.utils.images import IMAGE_SUFFIXES, OwnPath
 from coopkit.utils.logs import log
@@ -147,13 +148,6 @@ class LabelledImages:
             log.warning("Not testing on %d copies of training images, such as %s", len(copies), min(copies))
         val, test = ([item for item in items if item.impath not in copies] for items in (val, test))
         return replace(self, train=train, val=val, test=test)
-
-
-def by_class(items: Iterable[Datum]) -> list[list[Datum]]:
-    groups: dict[int, list[Datum]] = {}
-    for item in items:
-        groups.setdefault(item.label, []).append(item)
-    return list(groups.values())
 
 
 def read_images(

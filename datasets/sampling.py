@@ -10,12 +10,17 @@ from coopkit.utils.errors import unknown_name
 MAX_VAL_SHOTS = 4
 
 
-def sample_shots(items: Iterable[Datum], shots: int, rng: random.Random) -> list[Datum]:
-    """Sample `shots` items per class. A class with fewer items is kept whole, without drawing from `rng`."""
-    groups: dict[int, list[Datum]] = {}  # in order of first appearance, which is needed to reproduce CoOp's sample
+def by_class(items: Iterable[Datum]) -> list[list[Datum]]:
+    """Group the items by label, in order of first appearance, which is needed to reproduce CoOp's sample."""
+    groups: dict[int, list[Datum]] = {}
     for item in items:
         groups.setdefault(item.label, []).append(item)
-    return [item for group in groups.values() for item in (group if len(group) < shots else rng.sample(group, shots))]
+    return list(groups.values())
+
+
+def sample_shots(items: Iterable[Datum], shots: int, rng: random.Random) -> list[Datum]:
+    """Sample `shots` items per class. A class with fewer items is kept whole, without drawing from `rng`."""
+    return [item for group in by_class(items) for item in (group if len(group) < shots else rng.sample(group, shots))]
 
 
 def sample_few_shot(train: list[Datum], val: list[Datum], shots: int, seed: int) -> tuple[list[Datum], list[Datum]]:
