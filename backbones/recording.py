@@ -128,9 +128,12 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def begin_part(self, x: Any) -> None:
-        """End the current part, whose last value must be `x`, and start the next one from it."""
+        """End the current part, whose last value must be `x`, and start the next one from it.
+
+        A part reads the batch size from its input, so that must be the first dimension.
+        """
         last = self.parts[-1]
-        if x is not last.values[-1]:
+        if x is not last.values[-1] or x.shape[0] != last.values[0].shape[0]:
             raise _NotRecordable
         self.parts.append(_Part(x, last.earlier | set(last.values)))
 

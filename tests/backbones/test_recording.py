@@ -33,12 +33,13 @@ def test_a_later_process_encodes_new_images_without_the_library(tmp_path):
 
 
 class Model(nn.Module):
-    def __init__(self, last):
+    def __init__(self, last, rows=1):
         super().__init__()
         self.blocks, self.last = nn.ModuleList(nn.Linear(4, 4) for _ in range(2)), last
+        self.rows = rows  # of each image, in the blocks
 
     def forward(self, pixels):
-        first = x = pixels.reshape(pixels.shape[0] * 3, 4)
+        first = x = pixels.reshape(pixels.shape[0] * self.rows, -1, 4)
         for block in self.blocks:
             x = block(x)
         return self.last(x, first).reshape(pixels.shape[0], -1)
@@ -50,7 +51,7 @@ def recorded(model, weights=None):
 
 
 def test_a_recording_takes_any_number_of_images_and_renamed_weights():
-    model = Model(lambda x, first: F.gelu(x)[:, 1:3])
+    model = Model(lambda x, first: F.gelu(x).reshape(3 * x.shape[0], 4)[:, 1:3])
     weights = {f"other.{name}": tensor for name, tensor in model.state_dict().items()}
     pixels = torch.randn(7, 3, 2, 2)
     torch.testing.assert_close(replayed(recorded(model, weights), weights)(pixels), model(pixels))
@@ -61,13 +62,17 @@ def test_a_recording_takes_any_number_of_images_and_renamed_weights():
     [
         lambda x, first: x if x.mean() else F.gelu(x),  # it depends on the image
         lambda x, first: x + first,  # it passes by the blocks
-        lambda x, first: x if x.shape[0] == 3 else F.gelu(x),  # one image is a special case
+        lambda x, first: x if x.shape[0] == 1 else F.gelu(x),  # one image is a special case
         lambda x, first: x * (x.shape[0] + 1),  # a number grows with the batch, but not in proportion
         lambda x, first: x.tanh(),
     ],
 )
 def test_what_a_recording_would_get_wrong_is_left_to_the_library(last):
     assert recorded(Model(last)) is None
+
+
+def test_blocks_whose_first_dimension_is_not_the_batch_are_left_to_the_library():
+    assert recorded(Model(lambda x, first: x, rows=3)) is None
 
 
 def test_weights_that_the_library_changed_while_loading_are_not_recorded():
