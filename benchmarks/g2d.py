@@ -1,8 +1,9 @@
-"""G2D's seconds per routed image, against the textbook version on the same model, image size and kernels.
+"""G2D's seconds per routed image, against the reference implementation with the same model and image size.
 
     python benchmarks/g2d.py [--root DATA --datasets EuroSAT Caltech101] [--images 8] [--serve | --server URL]
 
-The images are validation images that CLIP is unsure of. Loading is not timed, and each side is warmed up first.
+The reference runs twice: on the model as transformers loads it, and on coopkit's kernels. The images are validation
+images that CLIP is unsure of. Loading is not timed, each side is warmed up, and all have the same allocator setting.
 """
 
 import argparse
@@ -17,13 +18,16 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
+from transformers import AutoModelForImageTextToText
 
 from coopkit.engine import build_trainer, setup_cfg
 from coopkit.engine.device import DTYPES, pick_device, pick_precision
+from coopkit.utils.allocator import reusing_freed_memory
 from coopkit.utils.hardware import device_name
 from coopkit.vlm import Verifier, VerifierSettings, open_generator
 from coopkit.vlm.generator import load_picture
 from coopkit.vlm.settings import SMALL_MODEL
+from coopkit.vlm.sources import find_generator
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -51,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--root", default="")
     parser.add_argument("--datasets", nargs="+", default=["Digits"])
-    parser.add_argument("--images", type=int, default=8, help="of each dataset")
+    parser.add_argument("--images", type=int, default=8, help="the number of images of each dataset")
     parser.add_argument("--decodings", nargs="+", default=["cascade", "trie"], choices=["cascade", "trie", "score"])
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--precision", default="auto")
@@ -66,9 +70,10 @@ def main() -> None:
     chat = generator.chat
     lead = " " if chat.decode(chat.spell(["a"], "")[0]) != "a" else ""
     end = chat.tokenizer.convert_ids_to_tokens(chat.end)
-    oracle = TextbookG2D(generator.model, chat.processor, settings.prompt, end, lead)
+    stock = AutoModelForImageTextToText.from_pretrained(find_generator(args.model), dtype=dtype).to(device)
+    oracles = [TextbookG2D(model, chat.processor, settings.prompt, end, lead) for model in (stock, generator.model)]
 
-    def textbook(decoding: str, paths: list[str], priors: list[list[float]], names: list[str]) -> list[int]:
+    def reference(oracle: TextbookG2D, decoding: str, paths: list[str], priors: list, names: list[str]) -> list[int]:
         pictures = (load_picture(path, settings.max_image_size) for path in paths)
         return [oracle.classify(picture, p, names, decoding) for picture, p in zip(pictures, priors, strict=True)]
 
@@ -81,16 +86,17 @@ def main() -> None:
         data = {dataset: routed_images(dataset, args, scratch) for dataset in args.datasets}
         paths, priors, names = data[args.datasets[0]]
         warm_up = paths[:1], priors[:1], names
-        textbook("trie", *warm_up)
+        for oracle in oracles:
+            reference(oracle, "trie", *warm_up)
         for decoding in args.decodings:
             verifier = Verifier(replace(settings, decoding=decoding))
             verifier.generator = generator
             ours(verifier, *warm_up)
             for dataset, images in data.items():
-                slow, expected = timed(partial(textbook, decoding), *images)
+                (slow, expected), (tuned, _) = (timed(partial(reference, each, decoding), *images) for each in oracles)
                 fast, labels = timed(partial(ours, verifier), *images)
                 same = f"{torch.tensor(labels).eq(torch.tensor(expected)).sum()} of {len(labels)}"
-                rows.append([dataset, decoding, slow, fast, slow / fast, same])
+                rows.append([dataset, decoding, slow, fast, slow / fast, same, tuned, tuned / fast])
                 print(rows[-1], file=sys.stderr, flush=True)
 
         if args.serve:
@@ -101,9 +107,11 @@ def main() -> None:
             verifier = Verifier(replace(settings, model=args.model, server=args.server))
             ours(verifier, *warm_up)
             rows += [[name, "cascade, server", None, timed(partial(ours, verifier), *data[name])[0]] for name in data]
-    headers = ["dataset", "decoding", "textbook s/image", "coopkit s/image", "ratio", "same label"]
+    headers = ["dataset", "decoding", "reference s/image", "coopkit s/image", "ratio", "same label"]
+    headers += ["reference on coopkit's kernels", "ratio"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":
-    main()
+    with reusing_freed_memory():
+        main()

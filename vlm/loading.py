@@ -17,7 +17,7 @@ from transformers import (
 
 from coopkit.utils.errors import CoopkitError, ModelError
 from coopkit.utils.logs import log
-from coopkit.vlm.cpu import tune_image_encoder
+from coopkit.vlm.cpu import accelerate
 from coopkit.vlm.patches import embed_patches_linearly
 from coopkit.vlm.settings import SMALL_MODEL
 from coopkit.vlm.sources import find_generator
@@ -55,7 +55,7 @@ def load_model(name: str, device: torch.device | str, dtype: torch.dtype, images
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(f"Cannot load the generator {name}: {cause}. {_WAYS_OUT}") from error
     embed_patches_linearly(model)
-    tune_image_encoder(model)
+    accelerate(model, free_memory(device))
     return model.eval(), processor
 
 
