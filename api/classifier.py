@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from coopkit.backbones import FeatureCache
 from coopkit.configs import CONFIG_DIR
-from coopkit.datasets import DatasetBase, dataset_class
+from coopkit.datasets import DatasetBase, Datum, dataset_class
 from coopkit.datasets.image_folder import ImageFolder
 from coopkit.engine import TRAINER_REGISTRY, Model, Step, load_model, setup_cfg
 from coopkit.engine.classes import describe, read_descriptions
@@ -28,7 +28,7 @@ from coopkit.evaluation import chosen_splits, evaluation_of, labels_of
 from coopkit.inputs import ClassNames, ManyImages, PathLike, class_names, image_files
 from coopkit.labelled import data_options_of, labelled_images, source_name
 from coopkit.outputs import check_output
-from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable
+from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable, VerifierCheck
 from coopkit.sorting import Sorter, outside, sorting_into
 from coopkit.streaming import Pipeline, Scored, readable
 from coopkit.trainers.parts.matching import trained_rows
@@ -186,16 +186,17 @@ class Classifier:
     def with_verifier(self, model: str, answers: PathLike | None = None, **settings: Any) -> "Classifier":
         """Return a classifier with G2D, in which a generative `model` picks among each doubtful image's best classes.
 
-        `settings` are the fields of `coopkit.vlm.VerifierSettings`, but `decoding` is "score" for a local model.
+        `settings` are the fields of `coopkit.vlm.VerifierSettings`, but the defaults are more cautious than the
+        paper's: a trained model sends the verifier no image until `theta_high` is set. `check_verifier` finds a value.
         Replies are kept in, and reused from, `answers`.
         """
         from coopkit.trainers.g2d import Verify
-        from coopkit.vlm import VerifierSettings
+        from coopkit.vlm.settings import ROUTING, cautious_settings
 
         other, store = copy.copy(self), Path(answers) if answers else None
-        precision = self._model.settings["PRECISION"]
-        settings = settings if settings.get("server") else {"decoding": "score"} | settings
-        other._verify = Verify(VerifierSettings(model, **settings), store, self._model.method, precision)
+        precision, trained = self._model.settings["PRECISION"], self._model.method_class.trainable
+        other._verify = Verify(cautious_settings(model, trained, settings), store, self._model.method, precision)
+        other._verify.awaits_threshold = trained and not ROUTING & settings.keys()
         return other
 
     def with_adaptation(self) -> "Classifier":
@@ -242,18 +243,35 @@ class Classifier:
 
         source, page = source_name(images), None if report is None else check_report(report)
         with labelled_images(images, labels, data_options_of(self.evaluate, options), self._names) as found:
-            splits = {item: name for name, items in chosen_splits(found, split, source).items() for item in items}
-            truth = labels_of(splits, self._names, self._model.classes.names, source)
-            results = self._pipeline().with_bar([item.impath for item in splits], "evaluating")
-            predictions = list(map(self._prediction, readable(results, skip_unreadable)))
-            read = {prediction.path for prediction in predictions}
-            if not (items := [item for item in splits if item.impath in read]):
-                raise DataError(f"None of the images of {source} can be read. Check the files.")
-            right = [truth[item] for item in items]
-            evaluation = evaluation_of(predictions, right, [splits[i] for i in items], found.groups, self._trained_on)
+            predictions, right, splits = self._labelled(chosen_splits(found, split, source), source, skip_unreadable)
+            evaluation = evaluation_of(predictions, right, splits, found.groups, self._trained_on)
             if page:
                 write_evaluation_report(page, evaluation, predictions, right, source, found.origins)
         return evaluation
+
+    def check_verifier(
+        self,
+        images: Any,
+        labels: Iterable[Any] | None = None,
+        *,
+        split: str | None = None,
+        skip_unreadable: bool = False,
+        **options: Any,
+    ) -> VerifierCheck:
+        """Measure whether this classifier's verifier helps on labelled images, and find its threshold and weight.
+
+        The arguments are those of `evaluate`. Images that trained the model are left out.
+        """
+        from coopkit.verifier_check import check_verifier, checkable, unseen_splits
+
+        if not self._verify:
+            raise ConfigError("This classifier has no verifier to check. Add one with `with_verifier`.")
+        verifier, source, plain = checkable(self._verify.verifier), source_name(images), copy.copy(self)
+        plain._verify = None
+        with labelled_images(images, labels, data_options_of(self.check_verifier, options), self._names) as found:
+            splits = unseen_splits(chosen_splits(found, split, source), self._trained_on, source)
+            predictions, right, _ = plain._labelled(splits, source, skip_unreadable)
+            return check_verifier(verifier, predictions, right, self._verify.names, found.groups)
 
     def to_label(self, images: ManyImages, count: int, *, cache: bool = True) -> list[Prediction]:
         """Return the `count` image files that are most worth labelling, best first. Training images are left out.
@@ -291,6 +309,19 @@ class Classifier:
         export_model(self._model, self._steps, self._names, check_output(path, overwrite), int8)
 
     # What the commands share with the methods above
+
+    def _labelled(
+        self, splits: Mapping[str, Sequence[Datum]], source: str, skip_unreadable: bool
+    ) -> tuple[list[Prediction], list[int], list[str]]:
+        """Return the prediction, the true class and the split of each image that can be read."""
+        split_of = {item: name for name, items in splits.items() for item in items}
+        truth = labels_of(split_of, self._names, self._model.classes.names, source)
+        results = self._pipeline().with_bar([item.impath for item in split_of], "evaluating")
+        predictions = list(map(self._prediction, readable(results, skip_unreadable)))
+        read = {prediction.path for prediction in predictions}
+        if not (items := [item for item in split_of if item.impath in read]):
+            raise DataError(f"None of the images of {source} can be read. Check the files.")
+        return predictions, [truth[item] for item in items], [split_of[item] for item in items]
 
     def _embedded(self, images: ManyImages, skip_unreadable: bool) -> tuple[NDArray[np.float32], list[str | None]]:
         results = readable(Pipeline.of_features(self._model).with_bar(images, "encoding"), skip_unreadable)

@@ -99,6 +99,35 @@ def _interval(right: Sequence[bool], folds: Sequence[Hashable]) -> tuple[float, 
 
 
 @dataclass(frozen=True)
+class VerifierEffect:
+    """The accuracy with a verifier, in percent, and the numbers of labels that it corrected and made wrong."""
+
+    accuracy: float
+    rescued: int
+    broken: int
+
+    def __str__(self) -> str:
+        return f"{self.accuracy:.1f}% ({self.rescued:,} rescued, {self.broken:,} broken)"
+
+
+@dataclass(frozen=True)
+class VerifierCheck:
+    """What `Classifier.check_verifier` found."""
+
+    without: Evaluation
+    present: VerifierEffect  # with the settings that the verifier was given
+    best: VerifierEffect  # with the threshold and weight that did best, which is optimistic
+    expected: VerifierEffect  # each image judged with a threshold and weight that were chosen on other images
+    helps: bool  # whether the expected gain is larger than its standard error
+    best_settings: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Arguments for `with_verifier`: the best ones if the verifier helps, or else a threshold that turns it off."""
+        return self.best_settings if self.helps else {"theta_high": 0.0}
+
+
+@dataclass(frozen=True)
 class HeldOut:
     """The accuracy of a fitted model and of its zero-shot backbone, on the same held-out images."""
 

@@ -34,6 +34,7 @@ class Verify(Step):
 
     needs_pictures = True
     batch_size = 64  # enough doubtful images to fill a generator's batches
+    awaits_threshold = False  # whether the first call should explain why no image is routed
 
     def __init__(
         self, settings: vlm.VerifierSettings, answers: str | Path | None, method: Method, precision: str
@@ -44,6 +45,13 @@ class Verify(Step):
 
     def __call__(self, scores: Scores) -> Scores:
         """Each decision's details hold its route and, for a labelled image, all that the analyses need."""
+        if self.awaits_threshold:
+            self.awaits_threshold = False
+            log.warning(
+                "The verifier is not asked, because a trained model is often the better of the two. "
+                "`coopkit evaluate MODEL DATA --verifier NAME` checks it on labelled images, and finds a threshold. "
+                "To use it unchecked, set TRAINER.G2D.THETA_HIGH (in Python, theta_high), for example to 0.7."
+            )
         names, items, priors = self.names, scores.items, scores.probabilities
         pictures = scores.pictures or [None] * len(items)
         images = [picture or item.impath for item, picture in zip(items, pictures, strict=True)]

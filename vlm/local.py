@@ -11,9 +11,9 @@ from coopkit.utils.errors import ModelError
 from coopkit.vlm.chat import Chat, Inputs
 from coopkit.vlm.generator import Question, Reply, load_picture
 from coopkit.vlm.matching import match
-from coopkit.vlm.prompts import THINK_FIRST, after_thinking
+from coopkit.vlm.prompts import CAPTION, THINK_FIRST, after_thinking
 from coopkit.vlm.reading import Reading
-from coopkit.vlm.settings import GeneratorSettings
+from coopkit.vlm.settings import SCORING, GeneratorSettings
 from coopkit.vlm.trie import Trie
 
 BATCH_CHARACTERS = 8000  # prompts that list hundreds of classes go in smaller batches
@@ -62,19 +62,20 @@ class LocalGenerator:
         nothing: list[Any] = [None] * len(questions)
         thoughts = self._generate(inputs, settings.thinking_tokens) if settings.thinking else nothing
         preambles = [chat.preamble(thought) for thought in thoughts]
-        tries = [Trie(chat.spell(q.labels, text), chat.end) for q, text in zip(questions, preambles, strict=True)]
+        answers = [list(map(CAPTION.format, q.labels)) if decoding == "caption" else q.labels for q in questions]
+        tries = [Trie(chat.spell(own, text), chat.end) for own, text in zip(answers, preambles, strict=True)]
 
         reading = Reading(self.model, chat, chat.with_preambles(inputs, preambles), tries)
         texts = reading.generate(self.stops, settings.max_new_tokens) if decoding == "cascade" else nothing
         replies = []
         for row, (question, trie, text) in enumerate(zip(questions, tries, texts, strict=True)):
-            if decoding == "score":
+            if decoding in SCORING:
                 reading.read(row)
             search = None
             if trie.complete or text is None or match(text, question.labels) is None:
                 search = trie.beam_search(settings.beams, partial(reading.read, row))
-            scored = decoding == "score" or (trie.complete and len(question.labels) <= SPARE_SCORES)
-            replies.append(Reply(text, search, trie.likelihoods() if scored else None))
+            scored = decoding in SCORING or (trie.complete and len(question.labels) <= SPARE_SCORES)
+            replies.append(Reply(text, search, trie.likelihoods(with_end=decoding != "caption") if scored else None))
         return replies
 
     def _generate(self, inputs: Inputs, max_tokens: int) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 CANDIDATES = "{candidates}"
 PROMPT = "Options: {candidates}.\nWhat is in the image? Answer with one of the options, and nothing else."
+CAPTION_PROMPT, CAPTION = "Describe the image briefly.", "A photo of a {}"  # for the decoding `caption`
 
 ANSWER_MARK = "Answer:"
 THINK_FIRST = f'\nBefore that, reason briefly about what you see. Then write "{ANSWER_MARK}" and the class name.'

@@ -1,6 +1,7 @@
 """What a user can set. The trainer offers each field in capitals, under TRAINER.G2D."""
 
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from coopkit.utils.errors import ConfigError, unknown_name
@@ -9,6 +10,10 @@ from coopkit.vlm.prompts import CANDIDATES, PROMPT
 DEFAULT_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY_VARIABLE = "COOPKIT_API_KEY"  # not OPENAI_API_KEY, which would hand that key to any server
+SCORING = ("score", "caption")  # the decodings that need each candidate's likelihood
+WEIGHING = ("vote", *SCORING)  # the decodings that combine the answer with the prior
+CAUTIOUS_WEIGHT = 4.0  # of the prior; it did best on the mean of the development sets, over CLIP and SigLIP 2
+ROUTING = frozenset({"mode", "theta_high", "theta_low"})
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class VerifierSettings(GeneratorSettings):
     entropy_low: float = 0.5  # nats
     entropy_high: float = 2.0
     decoding: str = "cascade"
-    prior_weight: float = 1.0  # of the prior's log-probability, in the decoding `score`
+    prior_weight: float = 1.0  # multiplies the prior's log-probability in `score`, `caption` and `vote`
     probabilities: bool = True  # show them to the verifier
     prompt: str = PROMPT
     ask_all: bool = False  # also record the answers that routing does not need, for the analyses
@@ -69,7 +74,7 @@ class VerifierSettings(GeneratorSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._one_of("mode", "g2d", "clip", "verifier", "generator")
-        self._one_of("decoding", "cascade", "trie", "score")
+        self._one_of("decoding", "cascade", "trie", *WEIGHING)
         self._at_least(0, "k", "entropy_low", "prior_weight")
         self._at_least(1, "k_min")
         if not 0 <= self.theta_low <= self.theta_high <= 1:
@@ -83,11 +88,27 @@ class VerifierSettings(GeneratorSettings):
             raise ConfigError(f"ENTROPY_LOW ({self.entropy_low}) must be below ENTROPY_HIGH ({self.entropy_high}).")
         if CANDIDATES not in self.prompt:
             raise ConfigError(f"PROMPT does not say where the candidates go. Put {CANDIDATES} in it.")
-        if self.server and self.decoding == "score":
+        if self.server and self.decoding in SCORING:
             raise ConfigError(
-                "DECODING score needs each candidate's likelihood, which a chat server does not give. "
-                "Use DECODING cascade, or run the model locally."
+                f"DECODING {self.decoding} needs each candidate's likelihood, which a chat server does not give. "
+                "Use DECODING vote or cascade, or run the model locally."
             )
+        if self.thinking and self.decoding == "caption":
+            raise ConfigError("DECODING caption asks no question to think about. Leave out THINKING.")
+
+
+def cautious_settings(model: str, trained: bool, given: dict[str, Any]) -> VerifierSettings:
+    """Complete the `given` settings with defaults under which a weak verifier does not make a classifier worse.
+
+    Over a `trained` classifier a weak verifier lost at every threshold, so no image is routed unless the user says so.
+    """
+    defaults: dict[str, Any] = {"decoding": "score", "prior_weight": CAUTIOUS_WEIGHT}
+    routed_by_user = bool(ROUTING & given.keys())
+    if given.get("server"):
+        defaults["decoding"] = "cascade" if routed_by_user and "prior_weight" not in given else "vote"
+    if trained and not routed_by_user:
+        defaults["theta_high"] = 0.0
+    return VerifierSettings(model, **defaults | given)
 
 
 def _check_address(server: str) -> None:

@@ -41,9 +41,10 @@ class Trie:
             node = (*node, self.likeliest[node])
         return node
 
-    def likelihoods(self) -> list[float]:
-        """Each label's log-likelihood, with its end token."""
-        return [sum(self.log_prob[leaf[: depth + 1]] for depth in range(len(leaf))) for leaf in self.leaves]
+    def likelihoods(self, with_end: bool = True) -> list[float]:
+        """Return each label's log-likelihood, with or without its end token."""
+        paths = self.leaves if with_end else [leaf[:-1] for leaf in self.leaves]
+        return [sum(self.log_prob[path[: depth + 1]] for depth in range(len(path))) for path in paths]
 
     def beam_search(self, width: int, read: Callable[[list[Node]], None]) -> int:
         """The index of the best label, with no length penalty. `read` is called to record the nodes that are missing.

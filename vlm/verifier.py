@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,14 +16,16 @@ from coopkit.utils.logs import progress_bar
 from coopkit.vlm.generator import Generator, ImageSource, Question, Reply
 from coopkit.vlm.matching import match
 from coopkit.vlm.opening import generator_dtype, open_generator
-from coopkit.vlm.prompts import question_text, spoken
-from coopkit.vlm.settings import VerifierSettings
+from coopkit.vlm.prompts import CAPTION_PROMPT, question_text, spoken
+from coopkit.vlm.settings import SCORING, VerifierSettings
 from coopkit.vlm.store import AnswerStore, identity_of
 
 if TYPE_CHECKING:
     import torch
 
 ROUTES = ("clip", "verifier", "generator", "fallback")
+BLANK_SHARE = 0.5  # `caption` subtracts this much of a name's log-likelihood for a blank image
+BLANK_NAMES = 50  # how many names are scored for the blank image in one pass
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Answer:
     stage: str  # what settled it: exact, fuzzy, trie, score or none
     text: str | None  # the free answer
     scores: dict[int, float] | None  # each candidate's log-likelihood, from a local verifier
-    confidence: float | None = None  # from the decoding `score`
+    confidence: float | None = None  # only from the decodings `score` and `caption`
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,29 @@ def route_of(top_probability: float, theta_high: float, theta_low: float = 0.0) 
 
 
 def posterior(scores: ArrayLike, probabilities: ArrayLike, prior_weight: float) -> np.ndarray:
-    """The candidates' probabilities under the decoding `score`."""
+    """Return the candidates' probabilities under the decoding `score`.
+
+    A weight above 1 shrinks the verifier's scores and leaves the prior as it is, so that it inflates no confidence.
+    """
     logits = np.asarray(scores) + prior_weight * np.log(np.asarray(probabilities, dtype=np.float64).clip(min=1e-45))
-    weights = np.exp(logits - logits.max())
+    weights = np.exp((logits - logits.max()) / max(1.0, prior_weight))
     return weights / weights.sum()
+
+
+def weighed(answer: Answer, prior: np.ndarray, prior_weight: float, decoding: str) -> Answer:
+    """Combine the verifier's own answer with the prior, if the decoding does that.
+
+    Under `vote`, the class that the verifier names scores 1, and all others 0.
+    """
+    if decoding in SCORING:
+        assert answer.scores is not None
+        classes = list(answer.scores)
+        shares = posterior(list(answer.scores.values()), prior[classes], prior_weight)
+        return replace(answer, label=classes[shares.argmax()], confidence=float(shares.max()))
+    if decoding == "vote" and answer.label is not None:
+        classes = [int(prior.argmax()), answer.label]
+        return replace(answer, label=classes[posterior([0, 1], prior[classes], prior_weight).argmax()])
+    return answer
 
 
 class Verifier:
@@ -85,10 +106,16 @@ class Verifier:
         self.settings, self.device, self.dtype = settings, device, dtype
         precision = "" if settings.server else str(dtype or generator_dtype(device))
         self.store = AnswerStore(answers, identity_of(settings, precision)) if answers else None
+        self._blank_scores: dict[str, float] = {}
 
     @cached_property
     def generator(self) -> Generator:
         return open_generator(self.settings, self.device, self.dtype)
+
+    @property
+    def _asked_decoding(self) -> str:
+        """`vote` asks the generator exactly what `cascade` does."""
+        return "cascade" if self.settings.decoding == "vote" else self.settings.decoding
 
     def decide(
         self, images: Sequence[ImageSource], probabilities: ArrayLike, names: Sequence[str], progress: bool = False
@@ -111,7 +138,7 @@ class Verifier:
 
         # The generator alone is told nothing of the prior, not even by the order of the names.
         everything = list(dict.fromkeys(names))
-        open_prompt = question_text(settings.prompt, everything)
+        open_prompt = self._prompt(everything)
         questions = {
             "verifier": {
                 row: self._verify(images[row], priors[row], shortlists[row], names) for row in needing("verifier")
@@ -122,18 +149,41 @@ class Verifier:
         for route, asked in questions.items():
             notes = [_notes(images[row], priors[row], shortlists[row], names, route) for row in asked]
             replies = self._replies(list(asked.values()), notes, route if progress else None)
+            if settings.decoding == "caption":
+                replies = self._less_blank(replies, list(asked.values()), everything)
             for (row, question), reply in zip(asked.items(), replies, strict=True):
                 classes = _distinct(shortlists[row] if route == "verifier" else _ranked(priors[row]).tolist(), names)
-                answers[row][route] = self._interpret(reply, question.labels, classes, priors[row], route)
+                answer = self._interpret(reply, question.labels, classes)
+                if route == "verifier":
+                    answers[row][route] = weighed(answer, priors[row], settings.prior_weight, settings.decoding)
+                else:
+                    answers[row][route] = replace(weighed(answer, priors[row], 0, settings.decoding), scores=None)
         return [_verdict(*parts) for parts in zip(routes, priors, shortlists, answers, strict=True)]
 
     def _verify(self, image: ImageSource, prior: np.ndarray, shortlist: list[int], names: list[str]) -> Question:
         classes = _distinct(shortlist, names)
         shown = prior[list(classes.values())].tolist() if self.settings.probabilities else None
-        return Question(image, question_text(self.settings.prompt, list(classes), shown), list(classes))
+        return Question(image, self._prompt(list(classes), shown), list(classes))
+
+    def _prompt(self, labels: list[str], probabilities: list[float] | None = None) -> str:
+        if self.settings.decoding == "caption":
+            return CAPTION_PROMPT
+        return question_text(self.settings.prompt, labels, probabilities)
+
+    def _less_blank(self, replies: list[Reply], questions: list[Question], names: list[str]) -> list[Reply]:
+        """Reduce the generator's bias towards common names, which shows in its scores for a blank image."""
+        needed = {label for question in questions for label in question.labels} - self._blank_scores.keys()
+        for start in range(0, len(names), BLANK_NAMES):  # fixed groups, so that a name's score always rounds alike
+            if needed.intersection(group := names[start : start + BLANK_NAMES]):
+                question = Question(Image.new("RGB", (512, 512), "grey"), CAPTION_PROMPT, group)
+                [reply] = self._replies([question], [{"question": "blank", "candidates": group}], None)
+                self._blank_scores |= zip(group, reply.scores or (), strict=True)
+        blank = ([BLANK_SHARE * self._blank_scores[label] for label in question.labels] for question in questions)
+        pairs = zip(replies, blank, strict=True)
+        return [replace(reply, scores=np.subtract(reply.scores or [], own).tolist()) for reply, own in pairs]
 
     def _replies(self, questions: list[Question], notes: list[dict[str, Any]], title: str | None) -> list[Reply]:
-        store, decoding = self.store, self.settings.decoding
+        store, decoding = self.store, self._asked_decoding
         keys = [store.key(question) if store else str(index) for index, question in enumerate(questions)]
         replies = {key: reply for key in keys if store and (reply := store.get(key, decoding))}
         missing = list({key: index for index, key in enumerate(keys) if key not in replies}.values())
@@ -150,16 +200,12 @@ class Verifier:
                         bar.update(len(batch))
         return [replies[key] for key in keys]
 
-    def _interpret(
-        self, reply: Reply, labels: Sequence[str], classes: dict[str, int], prior: np.ndarray, route: str
-    ) -> Answer:
+    def _interpret(self, reply: Reply, labels: Sequence[str], classes: dict[str, int]) -> Answer:
         """`labels` are in the order of the question, and `classes` in that of the prior."""
-        decoding, ids = self.settings.decoding, [classes[label] for label in labels]
-        scores = dict(zip(ids, reply.scores, strict=True)) if reply.scores and route == "verifier" else None
-        if decoding == "score":
-            assert reply.scores is not None
-            shares = posterior(reply.scores, prior[ids], self.settings.prior_weight if route == "verifier" else 0)
-            return Answer(ids[shares.argmax()], "score", reply.text, scores, float(shares.max()))
+        decoding, ids = self._asked_decoding, [classes[label] for label in labels]
+        scores = dict(zip(ids, reply.scores, strict=True)) if reply.scores else None
+        if decoding in SCORING:
+            return Answer(None, "score", reply.text, scores)  # `weighed` chooses the class
         if decoding == "cascade" and reply.text:
             ranked = list(classes)
             for stage in ("exact", "fuzzy"):

@@ -1,42 +1,77 @@
 """`coopkit evaluate`: a model's accuracy on labelled images."""
 
 import argparse
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from coopkit.cli.data_options import DATA_HELP, add_data_options, data_arguments
 from coopkit.cli.options import CLASSES_HELP, add_loading_options, model_arguments
+from coopkit.cli.verifier import VERIFIER_KEYS, add_verifier_options, answers_file, take_verifier_keys, verified
+from coopkit.utils.errors import ConfigError
 from coopkit.utils.logs import log
 from coopkit.utils.signals import uninterrupted
 from coopkit.utils.text import printable, show
 
 if TYPE_CHECKING:
-    from coopkit.predictions import Evaluation
+    from coopkit.predictions import Evaluation, VerifierCheck
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="coopkit evaluate", description="Measure a model on labelled images.")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a model file or a run's folder")
+    add("model", nargs="?", metavar="MODEL", help="a model file or a run's folder; for zero-shot, give --classes")
     add("images", metavar="DATA", help=DATA_HELP)
     add("--report", metavar="FILE", help="write an HTML page with the confusions and the mistakes")
     add("--classes", metavar="NAMES", help=CLASSES_HELP)
     add("--split", choices=("all", "train", "val", "test"), default="all", help="the images to score (default: all)")
     add("--skip-unreadable", action="store_true", help="leave out damaged images, rather than stop")
+    add_verifier_options(parser, "check whether this generative model helps, and find its threshold and weight")
     add_loading_options(parser)
     add_data_options(parser)
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
+    if args.model is None and args.classes is None:
+        parser.error("give a model and then the labelled images, or --classes a,b,c and the images")
+    if args.verifier and args.report:
+        raise ConfigError("The check of a verifier writes no report. Leave out --report or --verifier.")
 
     with uninterrupted():
-        from coopkit.classifier import load
+        from coopkit.classifier import load, zero_shot
 
-    model = load(args.model, **model_arguments(args))
-    model = model if args.classes is None else model.with_classes(args.classes)
-    options = {"split": args.split, "skip_unreadable": args.skip_unreadable, "report": args.report}
-    show("\n".join(_lines(model.evaluate(args.images, **options, **data_arguments(args)), model.classes)))
+    arguments = model_arguments(args)
+    keys = take_verifier_keys(args, arguments["settings"])
+    if args.model is None:
+        model = zero_shot(args.classes, **arguments)
+    else:
+        model = load(args.model, **arguments)
+        model = model if args.classes is None else model.with_classes(args.classes)
+    options = {"split": args.split, "skip_unreadable": args.skip_unreadable, **data_arguments(args)}
+    if args.verifier:
+        answers = answers_file(args, None)
+        check = verified(model, args.verifier, args.server, keys, answers).check_verifier(args.images, **options)
+        show("\n".join(_verifier_lines(check, args, keys)))
+        answers.unlink(missing_ok=True)
+        return 0
+    show("\n".join(_lines(model.evaluate(args.images, report=args.report, **options), model.classes)))
     if args.report:
         log.info("Wrote the report to %s", args.report)
     return 0
+
+
+def _verifier_lines(check: "VerifierCheck", args: argparse.Namespace, keys: dict[str, str]) -> Iterator[str]:
+    best = {f"{VERIFIER_KEYS}.{name.upper()}": str(value) for name, value in check.best_settings.items()}
+    yield f"Accuracy without the verifier: {check.without}"
+    yield f"With its present settings: {check.present}"
+    if check.best_settings["theta_high"]:
+        named = ", ".join(f"{name.upper()} {value}" for name, value in check.best_settings.items())
+        yield f"With the settings that did best on these images ({named}): {check.best}"
+        yield f"Expected on new images, by cross-validation of that choice: {check.expected}"
+    if not check.helps:
+        yield "These images do not show that the verifier helps. Predict without it."
+        return
+    words = ["--verifier", args.verifier, *(["--server", args.server] if args.server else [])]
+    words += [word for key, value in (keys | best).items() for word in ("--set", key, value)]
+    yield f"The verifier helps. To use it, add this to `coopkit predict`:\n  {shlex.join(words)}"
 
 
 def _lines(result: "Evaluation", classes: list[str]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from coopkit import outputs
 from coopkit.cli.options import CLASSES_HELP, add_model_options, is_model, model_arguments
-from coopkit.cli.verifier import VERIFIER_KEYS, answers_beside, answers_file, verified
+from coopkit.cli.verifier import add_verifier_options, answers_beside, answers_file, take_verifier_keys, verified
 from coopkit.utils.errors import ConfigError, RunError
 from coopkit.utils.logs import log
 
@@ -37,8 +37,7 @@ def main(argv: list[str]) -> int:
     add("--sort-into", metavar="DIR", help="link or copy each image into its class's folder, _unsure or _unknown")
     add("--to-label", type=int, metavar="N", help="give only the N images that are most worth labelling")
     add("--adapt", action="store_true", help="let similar images inform each other's labels; for many images at once")
-    add("--verifier", metavar="NAME", help="a generative model that decides the doubtful images (G2D)")
-    add("--server", metavar="URL", help="an OpenAI-compatible server that runs the verifier")
+    add_verifier_options(parser, "a generative model that helps to decide the doubtful images (G2D)")
     add("--trainer", help="zero-shot only: a method that learns nothing (default: ZeroshotCLIP)")
     add("--int8", action="store_true", help="use 8-bit inference on a CPU; it is faster, but a few labels change")
     add_model_options(parser)
@@ -137,8 +136,6 @@ def _check(args: argparse.Namespace, source: str | None, images: list[str]) -> N
         raise ConfigError(f"{source} is not an image or a folder of them, and none follows it. Check the path.")
     if source and (args.trainer or args.prompt):
         raise ConfigError("A model brings its own trainer and prompt. Leave out --trainer and --prompt.")
-    if args.server and not args.verifier:
-        raise ConfigError("--server needs --verifier, with the name that the server has for its model.")
     if args.sort_into == "":
         raise ConfigError("--sort-into has an empty name. Give a folder.")
     if args.to_label is not None and args.to_label < 1:
@@ -155,8 +152,7 @@ def _classifier(
     arguments = model_arguments(args)
     if args.int8:
         arguments["settings"]["TEST.INT8"] = True
-    keys = [key for key in arguments["settings"] if args.verifier and key.startswith(VERIFIER_KEYS)]
-    verifier = {key: arguments["settings"].pop(key) for key in keys}
+    verifier = take_verifier_keys(args, arguments["settings"])
     if not source:
         model = zero_shot(classes or (), **arguments)
     else:

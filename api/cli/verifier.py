@@ -1,10 +1,11 @@
-"""The settings of `predict --verifier`, and the file that stores its answers."""
+"""The option `--verifier` of `predict` and `evaluate`, and the file that stores the verifier's answers."""
 
 import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coopkit.utils.digests import digest_of
+from coopkit.utils.errors import ConfigError
 from coopkit.utils.files import cache_dir, create_like, remove_old, writing_to
 
 if TYPE_CHECKING:
@@ -12,6 +13,18 @@ if TYPE_CHECKING:
 
 VERIFIER_KEYS = "TRAINER.G2D"
 ANSWERS_KEPT = 30 * 24 * 3600  # seconds for which the cache keeps the answers of a command that did not finish
+
+
+def add_verifier_options(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--verifier", metavar="NAME", help=purpose)
+    parser.add_argument("--server", metavar="URL", help="an OpenAI-compatible server that runs the verifier")
+
+
+def take_verifier_keys(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+    """Remove the verifier's config keys from the model's `settings`, and return them."""
+    if args.server and not args.verifier:
+        raise ConfigError("--server needs --verifier, with the name that the server has for its model.")
+    return {key: settings.pop(key) for key in list(settings) if args.verifier and key.startswith(VERIFIER_KEYS)}
 
 
 def verified(

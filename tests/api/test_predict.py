@@ -12,6 +12,7 @@ from PIL import Image
 
 from coopkit.cli import main
 from coopkit.utils.text import spreadsheet_text
+from coopkit.vlm import Verdict
 from support.tiny_vlm import chat_server
 
 
@@ -51,14 +52,29 @@ def test_unknown_is_the_last_column_and_precision_leaves_labels_out(model, model
 
 
 @pytest.mark.parametrize(
-    ("options", "decoding"),
-    [("", "score"), ("--set TRAINER.G2D.DECODING trie", "trie"), ("--server http://127.0.0.1:1/v1", "cascade")],
+    ("options", "decoding", "threshold"),
+    [
+        ("--classes a,b", "score", 0.7),
+        ("--classes a,b --set TRAINER.G2D.DECODING trie", "trie", 0.7),
+        ("--classes a,b --server URL", "vote", 0.7),
+        ("MODEL", "score", 0),
+        ("MODEL --set TRAINER.G2D.THETA_HIGH 0.6", "score", 0.6),
+        ("MODEL --server URL --set TRAINER.G2D.THETA_HIGH 0.6", "cascade", 0.6),
+        ("MODEL --server URL --set TRAINER.G2D.THETA_HIGH 0.6 --set TRAINER.G2D.PRIOR_WEIGHT 4", "vote", 0.6),
+    ],
 )
-def test_a_local_verifier_decodes_by_score(model_file, photos, command, monkeypatch, options, decoding):
-    used = []
-    monkeypatch.setattr("coopkit.trainers.g2d.Verify.__call__", lambda step, s: used.append(step.verifier) or s)
-    assert command("predict", model_file, photos / "cat/0.png", "--verifier", "model", *options.split())[0] == 0
-    assert used[0].settings.decoding == decoding
+def test_a_verifiers_defaults_are_cautious(model_file, photos, command, monkeypatch, options, decoding, threshold):
+    used, words = [], {"MODEL": model_file, "URL": "http://127.0.0.1:1/v1"}
+
+    def decide(verifier, images, *_, **__):
+        used.append(verifier.settings)
+        return [Verdict(0, 0.5, "clip", [0, 1])] * len(images)
+
+    monkeypatch.setattr("coopkit.vlm.Verifier.decide", decide)
+    options = [words.get(word, word) for word in options.split()]
+    status, _, err = command("predict", *options, photos / "cat/0.png", "--verifier", "model")
+    assert (status, used[0].decoding, used[0].theta_high, used[0].prior_weight) == (0, decoding, threshold, 4)
+    assert ("The verifier is not asked" in err) == (threshold == 0)
 
 
 def test_unseen_classes_and_top_k_with_and_without_a_model(model_file, photos, command):

@@ -115,6 +115,15 @@ def test_thinking_scores_the_labels_after_the_thought(kind):
         assert reply.scores[:2] == pytest.approx(oracle.likelihoods(inputs, question.labels[:2]), abs=2e-3)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+def test_a_caption_is_scored_without_an_end(kind):
+    [question], oracle = questions(1), textbook(kind)
+    [reply], spell = ask(local(kind), [question], "caption"), oracle.spell
+    oracle.spell = lambda label: spell(f"A photo of a {label}")[:-1]
+    expected = oracle.likelihoods(oracle.inputs(question.image, question.prompt), question.labels)
+    assert reply.scores == pytest.approx(expected, abs=2e-3)
+
+
 def test_a_model_that_always_thinks_is_made_to_stop():
     _, processor = build_vlm("qwen3_5")
     processor.chat_template = processor.chat_template.replace("enable_thinking is false", "false")

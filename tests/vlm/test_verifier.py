@@ -100,6 +100,28 @@ def test_score_weighs_the_likelihoods_against_the_prior():
     assert both.confidence == pytest.approx(odds[0] / odds.sum())
 
 
+def test_a_large_prior_weight_does_not_inflate_the_confidence():
+    (decision,) = decide([UNSURE], Scripted(), decoding="score", prior_weight=4)
+    odds = np.exp(np.array([0, 0.5, 1, 1.5]) / 4) * [0.5, 0.2, 0.15, 0.05]
+    assert decision.confidence == pytest.approx(odds[0] / odds.sum())
+
+
+@pytest.mark.parametrize(("weight", "label"), [(0, 2), (1.05, 2), (1.15, 1)])  # log(0.5 / 0.2) is 1 / 1.09
+def test_a_vote_wins_only_where_the_prior_is_close(weight, label, tmp_path):
+    decide([UNSURE], Scripted(), tmp_path / "answers")
+    (decision,) = decide([UNSURE], None, tmp_path / "answers", decoding="vote", prior_weight=weight)
+    assert (decision.label, decision.confidence, decision.route) == (label, UNSURE[label], "verifier")
+
+
+def test_caption_subtracts_half_of_each_names_score_for_a_blank_image(monkeypatch):
+    monkeypatch.setattr("coopkit.vlm.verifier.BLANK_NAMES", 3)
+    generator = Scripted()
+    first, _ = decide([UNSURE, UNSURE], generator, decoding="caption")
+    assert [q.labels for q in generator.questions[2:]] == [["cat", "dog", "sea lion"], ["owl"]]
+    assert {q.prompt for q in generator.questions} == {"Describe the image briefly."}
+    assert first.verifier.scores == {1: 0 - 0.25, 2: 0.5 - 0.5, 3: 1 - 0, 4: 1.5 - 0}
+
+
 def test_asking_everything_changes_no_decision():
     (decision,) = decide([SURE], Scripted(), ask_all=True)
     assert (decision.label, decision.route, decision.verifier.label, decision.generator.label) == (0, "clip", 2, 2)
@@ -147,6 +169,8 @@ def test_another_kind_of_file_is_not_written_to(tmp_path):
         ({"server": "localhost:8000"}, "not a web address"),
         ({"server": "http://me:secret@localhost/v1"}, "COOPKIT_API_KEY"),
         ({"server": "http://localhost/v1", "decoding": "score"}, "run the model locally"),
+        ({"server": "http://localhost/v1", "decoding": "caption"}, "run the model locally"),
+        ({"thinking": True, "decoding": "caption"}, "Leave out THINKING"),
     ],
 )
 def test_bad_settings(settings, message):
