@@ -23,6 +23,8 @@ __all__ = [
     "Prediction",
     "RunError",
     "Unreadable",
+    "VerifierCheck",
+    "VerifierEffect",
     "audit",
     "fit",
     "load",
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from coopkit.classifier import Classifier, load, zero_shot
     from coopkit.findings import Finding
     from coopkit.fitting import fit
-    from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable
+    from coopkit.predictions import Evaluation, HeldOut, Prediction, Unreadable, VerifierCheck, VerifierEffect
 else:  # hidden from type checkers, so that they still report misspelt names
 
     def __getattr__(name):
