@@ -44,9 +44,9 @@ if TYPE_CHECKING:
 
 ZERO_SHOT = "ZeroshotCLIP"
 OWN_DATA: Settings = {"DATASET.NAME": ImageFolder.__name__, "OUTPUT_DIR": "", "TEST.CACHE_MB": 0}
-LABELS, CALIBRATION, HELD_OUT = "labels", "calibration", "held_out"  # among the extras of a model file
-REJECTS = "rejects"  # another: whether a zero-shot model marks images as unknown
-THINGS = "things"  # and their text features, where Ridge has classes without images
+LABELS, CALIBRATION, HELD_OUT = "labels", "calibration", "held_out"  # keys in a model file's extras
+REJECTS = "rejects"  # the key that says whether a zero-shot model marks images as unknown
+THINGS = "things"  # the key of the text features of everyday things, if Ridge has classes without images
 PILE_CACHE = 4096  # megabytes for the features of images that are looked at in every round of labelling
 
 
@@ -350,7 +350,7 @@ class Classifier:
         return [predictions[row] for row in worth_labelling(features, probabilities, unknown, count)], unreadable
 
     def _resumed(self, paths: list[str], sorter: Sorter) -> Iterator[Prediction | Unreadable]:
-        """Where a prediction depends on the other images, it is their features that are kept for a repeated call."""
+        """Keep results for a repeated call, or keep features instead if a prediction depends on the other images."""
         if any(step.whole_set for step in self._steps):
             return self._results(self._pipeline(cache=True).with_bar(paths, "predicting"))
         return sorter.remembered(paths, self._fingerprint(), lambda new: self.stream(new, progress=True))
@@ -413,7 +413,7 @@ def zero_shot(
 
 
 def named_settings(**arguments: Any) -> Settings:
-    """The config keys behind the API's arguments, for those that are given."""
+    """Return the config keys behind the API's arguments, for those that are given."""
     keys = {
         "trainer": "TRAINER.NAME",
         "backbone": "MODEL.BACKBONE.NAME",
@@ -430,7 +430,7 @@ def named_settings(**arguments: Any) -> Settings:
 
 def check_predicts(trainer: str) -> None:
     if TRAINER_REGISTRY.get(trainer).overrides("decide"):  # which needs labels and a run's folder
-        raise ConfigError(f"{trainer} is no classifier of its own. Add it to one with predict --verifier.")
+        raise ConfigError(f"{trainer} is not a classifier on its own. Add it to one with predict --verifier.")
 
 
 def check_reads_descriptions(trainer: str) -> None:
@@ -442,7 +442,7 @@ def check_reads_descriptions(trainer: str) -> None:
 
 
 def _shipped_descriptions(dataset: str) -> dict[str, list[str]]:
-    """So that a model of a published dataset scores that dataset's other classes as its run would."""
+    """Return a published dataset's descriptions, so that its model scores the other classes as its run would."""
     try:
         file = CONFIG_DIR / "descriptions" / f"{dataset_class(dataset).descriptions}.json"
     except ConfigError:

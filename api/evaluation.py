@@ -1,4 +1,4 @@
-"""A model's predictions for labelled images, against their labels."""
+"""Compares a model's predictions for labelled images with their labels."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ ALL = "all"
 
 
 def chosen_splits(found: LabelledImages, split: str | None, source: str) -> dict[str, list[Datum]]:
-    """Without a `split`: the test split, or else the validation split, or else all images."""
+    """Without a `split`, choose the test split, or else the validation split, or else all images."""
     splits = {"train": found.train, "val": found.val, "test": found.test}
     if split not in (None, ALL, *splits):
         raise unknown_name("split", str(split), [*splits, ALL])
@@ -27,7 +27,7 @@ def chosen_splits(found: LabelledImages, split: str | None, source: str) -> dict
 
 
 def labels_of(items: Iterable[Datum], names: Sequence[str], earlier: Sequence[str], source: str) -> dict[Datum, int]:
-    """Each image's class among `names`. A renamed class is known by its `earlier` name too."""
+    """Return each image's class among `names`. A renamed class is known by its `earlier` name too."""
     labels = {name_key(name): label for known in (earlier, names) for label, name in reversed(list(enumerate(known)))}
     given = {item: name_key(item.classname) for item in items}
     if unknown := sorted({item.classname for item, key in given.items() if key not in labels}):

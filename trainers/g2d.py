@@ -26,7 +26,7 @@ from coopkit.vlm.prompts import spoken
 from coopkit.vlm.verifier import ROUTES
 
 ANSWERS = "answers.jsonl"
-CHUNK = 256  # images that are decided together, on average
+CHUNK = 256  # the average number of images that are decided together
 
 
 class Verify(Step):
@@ -127,7 +127,7 @@ class G2D(Prior):
 
 
 def _chunks(scored: Iterable[tuple[Datum, Tensor]]) -> Iterator[list[tuple[Datum, Tensor]]]:
-    """File names decide the cuts, so a continued run forms the same batches, and rounds as an unbroken one does."""
+    """Split by file names, so that a resumed run forms the same batches and rounds like an uninterrupted one."""
     chunk = []
     for pair in scored:
         chunk.append(pair)
@@ -139,7 +139,7 @@ def _chunks(scored: Iterable[tuple[Datum, Tensor]]) -> Iterator[list[tuple[Datum
 
 
 def _details(decision: vlm.Verdict, prior: Tensor, truth: int, names: Sequence[str], labels: list[str]) -> dict:
-    """All that the analyses need. Classes are given by number, since names may repeat."""
+    """Return what the analyses need. Classes are given by number, since names may repeat."""
     shortlist = decision.candidates
     rank = 1 + int((prior > prior[truth]).sum() + (prior[:truth] == prior[truth]).sum())
     details: dict[str, Any] = {

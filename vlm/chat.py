@@ -35,7 +35,7 @@ class Chat:
         self.end: int = next((i for i in self._encode(after_answer) if i in special), self.tokenizer.eos_token_id)
 
     def inputs(self, prompts: Sequence[str], images: Sequence[Image.Image] | None = None) -> Inputs:
-        """A left-padded batch, up to where the assistant starts."""
+        """Return a left-padded batch of prompts that end where the assistant's answer starts."""
         chats = [[self._turn("user", prompt, images[i] if images else None)] for i, prompt in enumerate(prompts)]
         padding: dict[str, Any] = {"padding": True}
         return dict(
@@ -51,7 +51,7 @@ class Chat:
         )
 
     def preamble(self, thought: str | None = None) -> str:
-        """What the assistant says before its answer: the `thought` that it generated, if any, brought to an end."""
+        """Return the text that precedes the answer: the generated `thought`, if there is one, properly closed."""
         inner, close, outer = (thought or "").rpartition(THINK_CLOSE)
         if not close and (self._opens_thought or THINK_OPEN in outer):
             inner, close, outer = f"{outer.rstrip()}\n", THINK_CLOSE, ""
@@ -62,7 +62,7 @@ class Chat:
         return closed + f"{reasoning}\n{ANSWER_MARK}".lstrip("\n")
 
     def with_preambles(self, inputs: Inputs, preambles: Sequence[str]) -> Inputs:
-        """`inputs` with a text after each prompt, and still padded on the left alone."""
+        """Append a text to each prompt, and keep all the padding on the left."""
         if not any(preambles):
             return inputs
         tails = [self._encode(text) for text in preambles]
@@ -73,7 +73,7 @@ class Chat:
         return longer
 
     def extend(self, inputs: Inputs, tails: Sequence[Sequence[int]]) -> Inputs:
-        """`inputs` with text tokens after each prompt, padded on the right."""
+        """Append text tokens to each prompt, and pad them on the right."""
         ids = pad(tails, self.end).to(inputs["input_ids"])
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(tail) for tail in tails])[:, None]
         added = {"input_ids": ids, "attention_mask": mask}

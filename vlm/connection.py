@@ -16,14 +16,14 @@ from coopkit.vlm.settings import KEY_VARIABLE, GeneratorSettings
 T = TypeVar("T")
 
 CONNECT_TIMEOUT, LONGEST_TIMEOUT = 10.0, 1e6  # seconds; a socket takes no infinite one
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8.0  # before a bad reply is asked for again
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8.0  # seconds to wait before a retry
 MAX_REPLY_BYTES = 32 << 20
 REAL_KEY_LENGTH = 12  # a shorter one is a placeholder, and may be a word that a model says
 OWN_HEADERS = re.compile(r"host|accept(-encoding)?|content-(type|length)|user-agent|x-stainless-.*")
 
 
 class RejectedError(ModelError):
-    """The server found fault with the request itself."""
+    """The server rejected the request as invalid."""
 
 
 class BadReplyError(ModelError):
@@ -41,7 +41,7 @@ class Connection:
         own_authorities = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
         self._client = openai.OpenAI(
             base_url=settings.server,
-            api_key="none",  # the key goes on in `_sign`, out of reach of the client's log
+            api_key="none",  # `_sign` adds the key, so that the client cannot log it
             timeout=openai.Timeout(
                 min(settings.timeout, LONGEST_TIMEOUT), connect=min(settings.timeout, CONNECT_TIMEOUT)
             ),
@@ -80,7 +80,7 @@ class Connection:
         return len(self._key) >= REAL_KEY_LENGTH and self._key in text
 
     def quote(self, said: object) -> str:
-        """The start of what a server said, without the key, be it whole, escaped or in part."""
+        """Return the start of a server's message, with the key and any part of it masked."""
         text = str(said).replace(self._key, "***") if self._key else str(said)
         text = re.sub(r"[A-Za-z0-9]{4,}", lambda word: "***" if word[0] in self._key else word[0], text[:2000])
         return " ".join(text.split())[:300]
@@ -120,7 +120,7 @@ class Connection:
                     break
             else:
                 return body
-            how = "went on without an end"
+            how = "did not end"
         except Exception as error:  # of the client's HTTP library, which differs between its versions
             how = f"broke off ({type(error).__name__})"
         raise self.error(f"began a reply that {how}", "Look at its log, or raise TIMEOUT", BadReplyError)

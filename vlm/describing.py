@@ -26,7 +26,7 @@ def request(name: str, aspect: str, context: str = "") -> str:
 
 
 def tidy(reply: str, name: str) -> str:
-    """The reply's first sentence, without the opening that a model may repeat. Empty if nothing else is left."""
+    """Return the reply's first sentence, without the opening that a model may repeat. The result may be empty."""
     text = " ".join(reply.strip().partition("\n")[0].split()).lstrip("\"'“*-.… ")
     text = re.sub(
         rf"^(an? )?(photo|picture) of (an? |the )?{re.escape(name)}(?!\w)[ ,:.…]*", "", text, flags=re.IGNORECASE
@@ -37,7 +37,7 @@ def tidy(reply: str, name: str) -> str:
 
 
 def describe(generator: Generator, names: Sequence[str], context: str = "") -> Iterator[tuple[str, list[str]]]:
-    """Each class and its descriptions, as soon as it has all of them. `context` is such as "satellite images"."""
+    """Yield each class with its descriptions once they are complete. `context` could be "satellite images"."""
     prompts = [request(spoken(name), aspect, context) for name in names for aspect in ASPECTS]
     partial: dict[int, dict[int, str]] = {}
     for batch in generator.write(prompts, MAX_TOKENS):

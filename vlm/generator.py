@@ -10,14 +10,14 @@ from PIL import Image
 from coopkit.utils.images import open_image, to_rgb
 
 ImageSource = str | PathLike[str] | Image.Image
-MAX_ASPECT = 20  # Qwen's processors refuse thin pictures
+MAX_ASPECT = 20  # the largest aspect ratio, because Qwen's processors refuse very thin pictures
 
 
 @dataclass(frozen=True)
 class Question:
     image: ImageSource
     prompt: str
-    labels: Sequence[str]  # all different
+    labels: Sequence[str]  # no label occurs twice
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Reply:
     """A generator's reply. Each part is None unless the decoding needed it or it came at no extra cost."""
 
     text: str | None = None  # the free answer
-    search: int | None = None  # the label that constrained search ends at
+    search: int | None = None  # the index of the label that constrained search chose
     scores: list[float] | None = None  # each label's log-likelihood
 
     @property
@@ -39,11 +39,11 @@ class Generator(Protocol):
     def answer(self, questions: Sequence[Question], decoding: str) -> Iterator[dict[int, Reply]]: ...
 
     def write(self, prompts: Sequence[str], max_tokens: int) -> Iterator[dict[int, str]]:
-        """Greedy replies to plain text."""
+        """Yield greedy replies to prompts that have no image."""
 
 
 def load_picture(source: ImageSource, max_size: int) -> Image.Image:
-    """The image as a generator gets it: upright, in RGB, and no larger than `max_size` pixels a side."""
+    """Return the image as a generator gets it: upright, in RGB, and no larger than `max_size` pixels a side."""
     image = to_rgb(source) if isinstance(source, Image.Image) else open_image(fspath(source))
     longest = min(max(image.size), max_size)
     width, height = (max(round(side * longest / max(image.size)), -(-longest // MAX_ASPECT)) for side in image.size)

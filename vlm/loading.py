@@ -28,7 +28,7 @@ _WAYS_OUT = f"Choose another model, such as the small {SMALL_MODEL}, or use a se
 
 
 def load_model(name: str, device: torch.device | str, dtype: torch.dtype, images: bool) -> tuple[Any, Any]:
-    """The model and its processor, which for a text model is its tokenizer. No code from the repository is run."""
+    """Return the model and its processor, or a text model's tokenizer. No code from the repository is run."""
     device = torch.device(device)
     try:
         source = find_generator(name)
@@ -60,7 +60,7 @@ def load_model(name: str, device: torch.device | str, dtype: torch.dtype, images
 
 
 def free_memory(device: torch.device) -> float:
-    """In bytes."""
+    """Return the number of bytes that can still be allocated on the device."""
     if device.type == "cuda":
         return (
             torch.cuda.mem_get_info(device)[0]

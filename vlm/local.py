@@ -17,7 +17,7 @@ from coopkit.vlm.settings import SCORING, GeneratorSettings
 from coopkit.vlm.trie import Trie
 
 BATCH_CHARACTERS = 8000  # prompts that list hundreds of classes go in smaller batches
-SPARE_SCORES = 100  # more labels than this, and scores that nobody asked for would bloat the stored answers
+SPARE_SCORES = 100  # with more labels than this, scores are stored only if the decoding needs them
 
 
 class LocalGenerator:
@@ -26,7 +26,7 @@ class LocalGenerator:
         self.chat = Chat(processor, settings.thinking, settings.max_image_size)
         own_stops = model.generation_config.eos_token_id or []
         self.stops = {self.chat.end, *([own_stops] if isinstance(own_stops, int) else own_stops)}
-        # Plain greedy decoding, whatever sampling and penalties the model ships with.
+        # Decode greedily, and ignore the sampling settings and penalties in the model's own config.
         model.generation_config = GenerationConfig(eos_token_id=sorted(self.stops), pad_token_id=self.chat.end)
 
     def answer(self, questions: Sequence[Question], decoding: str) -> Iterator[dict[int, Reply]]:

@@ -1,4 +1,4 @@
-"""From a free answer to one of the candidates: the exact and the fuzzy stage of the cascade."""
+"""Matches a free answer to one of the candidates, as the exact and the fuzzy stage of the cascade do."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _ECHOED_PROBABILITY = re.compile(r"(?:[(\[]?(?<![\d.])\d+(?:\.\d+)? ?%|\(\d+\.\d
 
 @lru_cache(maxsize=2**16)
 def normalize(text: str) -> str:
-    """Lower case, `_` and dashes as spaces, and no punctuation but / & '. Symbols and all scripts' letters stay."""
+    """Fold the case, turn `_` and dashes into spaces, and remove all punctuation except / & and '."""
     kept = []
     for char in unicodedata.normalize("NFKC", text).casefold().replace("’", "'"):
         category = unicodedata.category(char)
@@ -24,9 +24,9 @@ def normalize(text: str) -> str:
 
 
 def match(answer: str, labels: Sequence[str], fuzzy: bool = True) -> int | None:
-    """The index of the label that `answer` names, or None.
+    """Return the index of the label that `answer` names, or None.
 
-    A label spelled to the letter wins, so that "C#" stays apart from "C". Otherwise the first of the labels that
+    An exact spelling wins, so that "C#" stays apart from "C". Otherwise the first of the labels that
     normalise alike does: list them best first.
     """
     forms = [answer.strip(), _ECHOED_PROBABILITY.sub("", answer).strip()]

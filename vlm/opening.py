@@ -1,4 +1,4 @@
-"""Choosing a back end, and the precision of a local one."""
+"""Chooses a back end, and the precision of a local one."""
 
 from typing import TYPE_CHECKING
 

@@ -15,7 +15,7 @@ _CONTROL_TOKEN_START = re.compile(r"<(?=[^\s<>]+>)|\[(?=/?[a-z]?[A-Z]+\])")
 
 
 def spoken(name: str) -> str:
-    """A class name as the generator reads and writes it.
+    """Return a class name as the generator reads and writes it.
 
     A space goes into anything shaped like a control token (<image>, [INST], [gMASK]), so it stays text on a server too.
     """
@@ -29,5 +29,5 @@ def question_text(template: str, labels: Sequence[str], probabilities: Sequence[
 
 
 def after_thinking(reply: str) -> str:
-    """A reply without the thought that a reasoning model puts before it. An unfinished thought leaves nothing."""
+    """Remove the thought that a reasoning model puts before its reply. An unfinished thought leaves nothing."""
     return reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0].strip()

@@ -1,4 +1,4 @@
-"""Running a model over a batch of prompts and their tries, with the image and the prompt computed once.
+"""Runs a model over a batch of prompts and their tries, and computes each image and prompt only once.
 
 Shapes: B prompts, L prompt length, N trie nodes, V vocabulary.
 """
@@ -15,11 +15,11 @@ from coopkit.utils.errors import ModelError
 from coopkit.vlm.chat import Chat, Inputs, pad
 from coopkit.vlm.trie import ROOT, Node, Trie
 
-ROWS = 16  # labels scored at once on the general path; each has its own copy of the prompt's cache
+ROWS = 16  # labels that are scored at once without a tree mask; each needs a copy of the prompt's key-value cache
 
 
 def takes_tree_mask(config: Any, inputs: Inputs) -> bool:
-    """Whether a mask of ours can stand in for the model's own.
+    """Return whether a tree-shaped attention mask can replace the model's own.
 
     Linear attention ignores it and would mix the branches. Sliding windows, and image tokens that see ahead
     (marked by `token_type_ids`), would be lost under it.
@@ -31,7 +31,7 @@ def takes_tree_mask(config: Any, inputs: Inputs) -> bool:
 
 
 class Reading:
-    """The state of a model that has read some prompts. It fills in their tries.
+    """Holds the key-value cache of a batch of prompts, and records the next-token distributions in their tries.
 
     Where the model takes a tree mask, each trie is laid out after its prompt and one pass fills it completely.
     Elsewhere that pass gives the root alone, and `read` gets other nodes from the prompt's cache.
@@ -72,7 +72,7 @@ class Reading:
                 self._record(trie, [path[: depth + 1] for depth in range(len(path))], logits)
 
     def generate(self, stops: Collection[int], max_tokens: int) -> list[str]:
-        """The free greedy answers. The model runs again only for those that leave their trie, from that point on.
+        """Return the free greedy answers. The model runs again only from the point where an answer leaves its trie.
 
         Call this before `read`, whose nodes are not in the cache.
         """
@@ -108,17 +108,17 @@ class Reading:
         return (self.seen.cumsum(-1) - 1).clamp(min=0)
 
     def _positions(self, rows: Sequence[int], offsets: Tensor) -> Tensor:
-        """Of the tokens that stand `offsets` places into the answers of `rows`."""
+        """Return the position ids of the tokens that are `offsets` places into the answers of `rows`."""
         positions = self.next_position[list(rows), None] + offsets.to(self.next_position)
         return positions.expand(*self.axes, -1, -1)
 
     def _branch(self, row: int, node: Node) -> Tensor:
-        """[N]: which of the laid-out nodes lie on the way to `node`."""
+        """Return a mask [N] of the appended nodes that are on the path from the root to `node`."""
         on_way = [node[: len(other)] == other for other in self.laid[row]]
         return torch.tensor(on_way + [False] * (self._width - len(on_way)), dtype=torch.bool)
 
     def _tree_mask(self) -> Tensor:
-        """[B, 1, L + N, L + N], additive. The prompt is causal; a node sees the prompt, its ancestors and itself."""
+        """Return an additive mask [B, 1, L + N, L + N], in which a node sees the prompt, its ancestors and itself."""
         batch, length = self.seen.shape
         tree = torch.eye(self._width, dtype=torch.bool).repeat(batch, 1, 1)
         for row, nodes in enumerate(self.laid):
@@ -129,7 +129,7 @@ class Reading:
         visible = self.seen.new_ones(batch, length + self._width, length + self._width).tril_()
         visible[:, :, :length] &= self.seen[:, None]
         visible[:, length:, length:] = tree
-        visible.diagonal(dim1=1, dim2=2).fill_(True)  # padding that saw nothing could turn to NaN
+        visible.diagonal(dim1=1, dim2=2).fill_(True)  # a row that attends to nothing could become NaN
         mask = torch.zeros_like(visible, dtype=self.model.dtype)
         return mask.masked_fill_(~visible, torch.finfo(mask.dtype).min)[:, None]
 
@@ -143,7 +143,7 @@ class Reading:
         return self.model(**inputs, position_ids=positions, use_cache=True).logits
 
     def _record(self, trie: Trie, nodes: Sequence[Node], logits: Tensor) -> None:
-        """`logits` is [N or more, V]. Only a few numbers a node leave the device."""
+        """`logits` is [N or more, V]. Only a few numbers for each node are copied from the device."""
         logits = self._checked(logits[: len(nodes)])
         totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(256)])
         children = pad([trie.children[node] for node in nodes]).to(logits.device)
@@ -153,7 +153,5 @@ class Reading:
 
     def _checked(self, logits: Tensor) -> Tensor:
         if not torch.stack(logits.aminmax()).isfinite().all():
-            raise ModelError(
-                "The generator's scores are not finite, so they count as no answer. Use PRECISION bf16 or fp32."
-            )
+            raise ModelError("The generator's scores are not finite. Use PRECISION bf16 or fp32.")
         return logits

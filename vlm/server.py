@@ -108,7 +108,7 @@ class ServerGenerator:
         choice = reply["choices"][0]
         message, ending = choice["message"], choice.get("finish_reason")
         content = message.get("content") or ""
-        if self.server.holds_key(content):  # which no model has seen
+        if self.server.holds_key(content):  # the model never sees the key, so this is not its answer
             raise self.server.error(f"sent an error as its answer: {self.server.quote(content)}", "Check the key")
         if ending == "content_filter" or message.get("refusal"):
             return ""
@@ -132,7 +132,7 @@ class ServerGenerator:
     def _complete(
         self, messages: list[Message], max_tokens: int, thinking: bool = False, fields: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        """A reply that holds a finished message."""
+        """Send one request, and return its reply if that holds a finished message."""
         common = self.dialect.fields(max_tokens, thinking, self.settings.thinking_tokens)
         reply = self.server.complete(messages, common | (fields or {}))
         match reply:

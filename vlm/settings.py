@@ -1,4 +1,4 @@
-"""What a user can set. The trainer offers each field in capitals, under TRAINER.G2D."""
+"""The settings of a generator and of G2D. Each field is also a config key, in capitals, under TRAINER.G2D."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY_VARIABLE = "COOPKIT_API_KEY"  # not OPENAI_API_KEY, which would hand that key to any server
 SCORING = ("score", "caption")  # the decodings that need each candidate's likelihood
 WEIGHING = ("vote", *SCORING)  # the decodings that combine the answer with the prior
-CAUTIOUS_WEIGHT = 4.0  # of the prior; it did best on the mean of the development sets, over CLIP and SigLIP 2
+CAUTIOUS_WEIGHT = 4.0  # the prior's weight that did best on the development sets, over CLIP and SigLIP 2
 ROUTING = frozenset({"mode", "theta_high", "theta_low"})
 
 
@@ -23,12 +23,12 @@ class GeneratorSettings:
     model: str = DEFAULT_MODEL  # a Hugging Face repository, a folder, or the name that the server knows
     server: str = ""  # such as http://localhost:8000/v1; empty runs the model in this process
     server_type: str = "auto"
-    concurrency: int = 8  # requests in flight
+    concurrency: int = 8  # the number of simultaneous requests
     timeout: float = 120.0  # seconds for one request
     retries: int = 3
     batch_size: int = 8
     max_image_size: int = 512  # longest side, in pixels
-    max_new_tokens: int = 32  # of a free answer
+    max_new_tokens: int = 32  # the most tokens in a free answer
     beams: int = 5
     thinking: bool = False
     thinking_tokens: int = 1024
@@ -55,19 +55,19 @@ class GeneratorSettings:
 
 @dataclass(frozen=True)
 class VerifierSettings(GeneratorSettings):
-    """The method, with the defaults of the paper's section 3.5."""
+    """The settings of the method, with the defaults of the paper's section 3.5."""
 
-    mode: str = "g2d"  # or send every image one way: clip, verifier, generator
-    theta_high: float = 0.7  # a top probability from here up stays with the prior
-    theta_low: float = 0.0  # from here down it goes to the generator alone; 0 is off
-    k: int = 0  # candidates; 0 chooses by entropy
+    mode: str = "g2d"  # clip, verifier or generator sends every image along that route
+    theta_high: float = 0.7  # at this top probability or above, the prior's answer stands
+    theta_low: float = 0.0  # at this top probability or below, the generator decides alone; 0 turns that off
+    k: int = 0  # the number of candidates; with 0, the entropy sets it
     k_min: int = 3
     k_max: int = 10
-    entropy_low: float = 0.5  # nats
+    entropy_low: float = 0.5  # in nats
     entropy_high: float = 2.0
     decoding: str = "cascade"
     prior_weight: float = 1.0  # multiplies the prior's log-probability in `score`, `caption` and `vote`
-    probabilities: bool = True  # show them to the verifier
+    probabilities: bool = True  # whether the prompt shows the prior's probabilities
     prompt: str = PROMPT
     ask_all: bool = False  # also record the answers that routing does not need, for the analyses
 

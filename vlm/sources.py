@@ -12,7 +12,7 @@ from coopkit.clip.hub import cached, check_connection, fetch, revision_of
 from coopkit.utils.errors import ModelError
 from coopkit.utils.files import read_json
 
-# One of each group.
+# A model has one file from each group.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 NEEDED = (("config.json",), ("tokenizer_config.json",), ("tokenizer.json", "tokenizer.model", "merges.txt"))
 USUAL = (
@@ -21,11 +21,11 @@ USUAL = (
     ("processor_config.json",),
     ("chat_template.jinja", "chat_template.json"),
 )
-PATIENCE = 3.0  # seconds to wait for the hub's word on a file that the model may not have
+PATIENCE = 3.0  # seconds to wait for the hub to say whether an optional file exists
 
 
 def find_generator(name: str) -> str:
-    """A folder, which may be in the hub's cache, or else the name of a repository that can be downloaded."""
+    """Return a folder, which may be in the hub's cache, or else the name of a repository that can be downloaded."""
     if Path(name).expanduser().exists():
         return str(Path(name).expanduser())
     if name.startswith((".", "/", "~")):

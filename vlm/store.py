@@ -19,9 +19,9 @@ FORMAT = 1
 
 
 class AnswerStore:
-    """A JSON Lines file that only grows. Runs may share it, since a line's key covers all that shaped its reply.
+    """An append-only JSON Lines file. Runs may share it, because a key covers everything that affects the reply.
 
-    `identity` describes the generator. A damaged line is passed over, and its question asked again. So is all of a
+    `identity` describes the generator. A damaged line is skipped, and its question asked again. So is all of a
     batch that was written in part, because the rest of it would round differently in another batch.
     """
 
@@ -43,7 +43,7 @@ class AnswerStore:
         return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
     def get(self, key: str, decoding: str) -> Reply | None:
-        """The reply made for this decoding, or else another's that holds what this one needs."""
+        """Return the reply for this decoding, or else one for another decoding that holds what this one needs."""
         replies = self._replies.get(key, {})
         part = {"trie": "search", "score": "scores"}.get(decoding)
         others = (reply for reply in replies.values() if part and getattr(reply, part) is not None)
@@ -90,14 +90,14 @@ def _checksum(record: dict[str, Any]) -> int:
 
 
 def identity_of(settings: GeneratorSettings, precision: str) -> dict[str, Any]:
-    """All that can change a generator's reply, found without loading it."""
+    """Return everything that can change a generator's reply, without loading the generator."""
     fields = ["model", "max_image_size", "max_new_tokens", "thinking", *["thinking_tokens"] * settings.thinking]
     identity = {name: getattr(settings, name) for name in fields}
     if settings.server:
         return identity | {"server": settings.server, "server_type": settings.server_type}
     folder = Path(settings.model).expanduser()
     files = sorted(file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else []
-    stamps = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]  # weights saved anew
+    stamps = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]  # detects new weights
     return identity | {"precision": precision, "beams": settings.beams, "files": stamps}
 
 

@@ -7,9 +7,9 @@ ROOT: Node = ()
 
 
 class Trie:
-    """Every label ends with the token `end`, so one that begins another has to win against going on.
+    """Every label ends with the token `end`, so a label that is a prefix of another competes with its continuation.
 
-    A model's verdict is filed with `record`, one distribution for each inner node.
+    `record` stores the model's next-token distribution at an inner node.
     """
 
     def __init__(self, labels: Sequence[Sequence[int]], end: int) -> None:
@@ -23,7 +23,7 @@ class Trie:
                 if token not in siblings:
                     siblings.append(token)
         self.log_prob: dict[Node, float] = {}  # of a node's last token, over the whole vocabulary
-        self.likeliest: dict[Node, int] = {}  # the model's own next token, in the trie or not
+        self.likeliest: dict[Node, int] = {}  # the most likely next token, which need not be in the trie
 
     def record(self, node: Node, likeliest: int, child_log_probs: Sequence[float]) -> None:
         self.likeliest[node] = likeliest
@@ -35,7 +35,7 @@ class Trie:
         return len(self.likeliest) == len(self.children)
 
     def greedy(self) -> Node:
-        """How free greedy decoding starts: its tokens up to the first that leads to no recorded node."""
+        """Return the tokens of free greedy decoding, up to the first that leads to no recorded node."""
         node = ROOT
         while node in self.likeliest:
             node = (*node, self.likeliest[node])
@@ -47,7 +47,7 @@ class Trie:
         return [sum(self.log_prob[path[: depth + 1]] for depth in range(len(path))) for path in paths]
 
     def beam_search(self, width: int, read: Callable[[list[Node]], None]) -> int:
-        """The index of the best label, with no length penalty. `read` is called to record the nodes that are missing.
+        """Return the index of the best label, with no length penalty. `read` must record the nodes that are missing.
 
         As in transformers, a label may end only while it is among the `width` best continuations.
         """

@@ -1,4 +1,4 @@
-"""G2D: from any classifier's probabilities to a decision, with a generator's help where the classifier is unsure."""
+"""G2D, which lets a generator choose among a classifier's best classes where that classifier is unsure."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Answer:
     """The generator's reply to one question, in terms of classes."""
 
     label: int | None  # None if a server named no candidate
-    stage: str  # what settled it: exact, fuzzy, trie, score or none
+    stage: str  # the stage of decoding that chose it: exact, fuzzy, trie, score or none
     text: str | None  # the free answer
     scores: dict[int, float] | None  # each candidate's log-likelihood, from a local verifier
     confidence: float | None = None  # only from the decodings `score` and `caption`
@@ -50,7 +50,7 @@ class Verdict:
 
 
 def shortlist_size(probabilities: np.ndarray, settings: VerifierSettings) -> int:
-    """K, which grows with the entropy (equation 3)."""
+    """Return the number of candidates K, which grows with the entropy (the paper's equation 3)."""
     p = probabilities[probabilities > 0].astype(np.float64)
     span = (settings.entropy_low, settings.entropy_high)
     k = np.interp(-(p * np.log(p)).sum(), span, (settings.k_min, settings.k_max))
@@ -58,7 +58,7 @@ def shortlist_size(probabilities: np.ndarray, settings: VerifierSettings) -> int
 
 
 def route_of(top_probability: float, theta_high: float, theta_low: float = 0.0) -> str:
-    """Equation 5."""
+    """Return who decides an image (the paper's equation 5)."""
     if top_probability >= theta_high:
         return "clip"
     return "generator" if top_probability <= theta_low else "verifier"
@@ -120,7 +120,7 @@ class Verifier:
     def decide(
         self, images: Sequence[ImageSource], probabilities: ArrayLike, names: Sequence[str], progress: bool = False
     ) -> list[Verdict]:
-        """One verdict for each image. `probabilities` is [images, classes], on the CPU."""
+        """Return a verdict for each image. `probabilities` is [images, classes], on the CPU."""
         settings, priors = self.settings, np.asarray(probabilities)
         if priors.shape != (len(images), len(names)) or not names or not np.isfinite(priors).all():
             raise ValueError(f"Expected finite probabilities for {len(images)} images and {len(names)} classes.")
@@ -221,7 +221,7 @@ def _ranked(prior: np.ndarray) -> np.ndarray:
 
 
 def _distinct(ranked: list[int], names: list[str]) -> dict[str, int]:
-    """Name to class, best first. A name that repeats stands for the class that ranks higher."""
+    """Map each name to its class, best first. A name that repeats stands for the class that ranks higher."""
     classes: dict[str, int] = {}
     for index in ranked:
         classes.setdefault(names[index], index)

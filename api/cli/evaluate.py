@@ -81,8 +81,8 @@ def _lines(result: "Evaluation", classes: list[str]) -> Iterator[str]:
     if result.trained_on is None:
         yield "The model does not record its training images, so some of these may be among them."
     else:
-        flatters = ", which flatters the accuracy" if result.trained_on else ""
-        yield f"{result.trained_on:,} of these {result.total:,} images trained the model{flatters}."
+        inflates = ", which inflates the accuracy" if result.trained_on else ""
+        yield f"{result.trained_on:,} of these {result.total:,} images trained the model{inflates}."
     if result.unseen:
         yield f"Accuracy on the others: {result.unseen}"
     yield f"Marked unknown: {result.unknown:,}. Their labels count like any other."

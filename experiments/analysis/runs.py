@@ -16,7 +16,7 @@ from coopkit.vlm.verifier import posterior, route_of
 
 NOT_ASKED, NO_CLASS = -2, -1
 SECTION = "TRAINER.G2D."
-# Keys of TRAINER.G2D that do not tell one setting from another.
+# These keys of TRAINER.G2D do not affect the predictions, so tables ignore them.
 NEUTRAL = {"ANSWERS", "ASK_ALL", "BATCH_SIZE", "CONCURRENCY", "TIMEOUT", "RETRIES"}
 
 
@@ -53,13 +53,13 @@ class G2DRun:
         return [record[role] for record in self.records if role in record]
 
     def routed(self, theta_high: float, theta_low: float = 0.0) -> np.ndarray:
-        """The predictions that a run with these thresholds would make."""
+        """Return the predictions that a run with these thresholds would make."""
         routes = np.array([route_of(top, theta_high, theta_low) for top in self.confidence.tolist()])
         picked = np.select([routes == "verifier", routes == "generator"], [self.verifier, self.generator], self.clip)
         return np.where(picked == NO_CLASS, self.clip, picked)
 
     def rescored(self, prior_weight: float) -> np.ndarray:
-        """The predictions under the decoding `score`, with the run's own high threshold."""
+        """Return the predictions under the decoding `score`, with the run's own high threshold."""
         predictions = self.clip.copy()
         for row in np.flatnonzero(self.confidence < self.settings["THETA_HIGH"]):
             prior, scores = self.records[row]["prior"], self.records[row].get("verifier", {}).get("scores")
@@ -71,7 +71,7 @@ class G2DRun:
         return predictions
 
     def accuracy(self, predictions: np.ndarray, rows: Any = slice(None)) -> float | None:
-        """In percent, or None if it rests on an answer that the run did not ask for."""
+        """Return the accuracy in percent, or None if it needs an answer that the run did not ask for."""
         chosen = predictions[rows]
         if not len(chosen) or (chosen == NOT_ASKED).any():
             return None
@@ -83,7 +83,7 @@ class G2DRun:
 
 
 def find_runs(folders: Sequence[str | Path]) -> list[G2DRun]:
-    """The finished G2D runs in and below `folders`."""
+    """Return the finished G2D runs in and below `folders`."""
     runs: dict[Path, G2DRun] = {}
     for folder in folders:
         records = read_records([Path(folder).expanduser()])

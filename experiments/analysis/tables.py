@@ -154,7 +154,7 @@ ANALYSES = {
     "thresholds": Analysis(thresholds, "Accuracy (%) by the high threshold", ("accuracy",), "theta_high"),
     "grid": Analysis(grid, "Accuracy (%) by both thresholds: calibrated with labels, not zero-shot", ("accuracy",)),
     "drift": Analysis(
-        drift, "Free answers that are no class, and the stage that settled them (%)", ("no class", "trie")
+        drift, "Free answers that name no class, and the stage that decided them (%)", ("no class", "trie")
     ),
     "score": Analysis(score, "Accuracy (%) of the decoding `score`", ("accuracy", "prior"), "prior_weight"),
 }
@@ -165,7 +165,7 @@ def table(name: str, runs: Sequence[G2DRun]) -> list[Row]:
 
 
 def side_by_side(rows: Sequence[Row], key: str, across: str, average: bool = False) -> list[Row]:
-    """Accuracies with a column for each value of `across`. An average needs every column."""
+    """Pivot the accuracies into a column for each value of `across`. An average needs every column."""
     columns = list(dict.fromkeys(row[across] for row in rows))
     kept = [name for name in ("setting", "dataset", key) if name != across]
     wide: dict[tuple[Any, ...], Row] = {}
@@ -182,7 +182,7 @@ def _share(flags: Any) -> float | None:
 
 
 def _confusions(truth: np.ndarray, predictions: np.ndarray) -> set[tuple[int, int]]:
-    """The commonest pairs of a true class and a wrong prediction."""
+    """Return the most frequent pairs of a true class and a wrong prediction."""
     wrong = (predictions != truth) & (predictions != NO_CLASS)
     pairs = Counter(sorted(zip(truth[wrong].tolist(), predictions[wrong].tolist(), strict=True)))
     return {pair for pair, _ in pairs.most_common(CONFUSION_PAIRS)}
