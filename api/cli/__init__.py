@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 
+from coopkit.cli.importing import importing
 from coopkit.utils.allocator import reusing_freed_memory
 from coopkit.utils.errors import ConfigError, CoopkitError
-from coopkit.utils.garbage import without_collecting
-from coopkit.utils.signals import Stopped, stopping_on_signals, uninterrupted
+from coopkit.utils.signals import Stopped, stopping_on_signals
 from coopkit.utils.text import printable
 
 COMMANDS = {
@@ -87,7 +87,7 @@ def _main(arguments: list[str]) -> int:
 
 
 def _run(command: str, arguments: list[str]) -> int:
-    with uninterrupted(), without_collecting():  # an interruption while torch is imported can abort the process
+    with importing():
         from coopkit.utils.logs import OF_TRAINING, Console, logging_to
 
         processes, module = _processes(command), importlib.import_module(f"coopkit.cli.{command}")

@@ -5,10 +5,10 @@ from collections import Counter
 
 from coopkit.cli.brief import brief
 from coopkit.cli.data_options import DATA_HELP, add_data_options, data_arguments
+from coopkit.cli.importing import importing
 from coopkit.cli.options import add_backbone_options, add_overwrite_option
 from coopkit.outputs import check_output
 from coopkit.utils.logs import log
-from coopkit.utils.signals import uninterrupted
 
 
 def main(argv: list[str]) -> int:
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     check_output(args.output, args.overwrite)  # fail early, since importing torch takes seconds
 
-    with uninterrupted():
+    with importing():
         from coopkit.auditing import audit
 
     options = {"preset": args.preset, "backbone": args.backbone, "overwrite": args.overwrite}

@@ -3,12 +3,12 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from coopkit.cli.importing import importing
 from coopkit.cli.options import add_loading_options, add_overwrite_option, is_model, model_arguments
 from coopkit.outputs import check_output
 from coopkit.utils.errors import ConfigError, DataError
 from coopkit.utils.files import atomic_write
 from coopkit.utils.logs import log
-from coopkit.utils.signals import uninterrupted
 
 if TYPE_CHECKING:
     from coopkit.classifier import Classifier
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     check_output(args.output, args.overwrite, args.paths)
 
-    with uninterrupted():
+    with importing():
         import numpy as np
 
         from coopkit.classifier import load

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from coopkit.cli.data_options import DATA_HELP, add_data_options, data_arguments
+from coopkit.cli.importing import importing
 from coopkit.cli.options import CLASSES_HELP, add_loading_options, model_arguments
 from coopkit.cli.verifier import VERIFIER_KEYS, add_verifier_options, answers_file, take_verifier_keys, verified
 from coopkit.utils.errors import ConfigError
 from coopkit.utils.logs import log
-from coopkit.utils.signals import uninterrupted
 from coopkit.utils.text import printable, show
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     if args.verifier and args.report:
         raise ConfigError("The check of a verifier writes no report. Leave out --report or --verifier.")
 
-    with uninterrupted():
+    with importing():
         from coopkit.classifier import load, zero_shot
 
     arguments = model_arguments(args)

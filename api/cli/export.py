@@ -2,6 +2,7 @@
 
 import argparse
 
+from coopkit.cli.importing import importing
 from coopkit.cli.options import CLASSES_HELP, add_model_options, model_arguments
 from coopkit.outputs import check_output
 from coopkit.utils.errors import ConfigError
@@ -27,8 +28,9 @@ def main(argv: list[str]) -> int:
         raise ConfigError("A model brings its own trainer and prompt. Leave out --trainer and --prompt.")
     target = check_output(args.output, args.overwrite, (args.model, args.classes, args.descriptions))
 
-    from coopkit.classifier import load, zero_shot
-    from coopkit.export import EXACT, check_libraries
+    with importing():
+        from coopkit.classifier import load, zero_shot
+        from coopkit.export import EXACT, check_libraries
 
     check_libraries()
     arguments = model_arguments(args)

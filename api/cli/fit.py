@@ -4,10 +4,10 @@ import argparse
 
 from coopkit.cli.brief import brief
 from coopkit.cli.data_options import DATA_HELP, add_data_options, data_arguments
+from coopkit.cli.importing import importing
 from coopkit.cli.options import add_model_options, model_arguments
 from coopkit.outputs import check_output
 from coopkit.utils.logs import log
-from coopkit.utils.signals import uninterrupted
 from coopkit.utils.text import printable
 
 MOST_CLASSES_SHOWN = 30
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     check_output(args.output, args.overwrite)  # fail early, since importing torch takes seconds
 
-    with uninterrupted():
+    with importing():
         from coopkit.fitting import fit
 
     with brief(not args.verbose):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from coopkit import outputs
+from coopkit.cli.importing import importing
 from coopkit.cli.options import CLASSES_HELP, add_model_options, is_model, model_arguments
 from coopkit.cli.verifier import add_verifier_options, answers_beside, answers_file, take_verifier_keys, verified
 from coopkit.utils.errors import ConfigError, RunError
@@ -147,7 +148,8 @@ def _check(args: argparse.Namespace, source: str | None, images: list[str]) -> N
 def _classifier(
     args: argparse.Namespace, source: str | None, classes: list[str] | None, answers: Path | None
 ) -> "Classifier":
-    from coopkit.classifier import load, zero_shot
+    with importing():
+        from coopkit.classifier import load, zero_shot
 
     arguments = model_arguments(args)
     if args.int8:

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from coopkit.cli.importing import importing
 from coopkit.utils.errors import ConfigError
 from coopkit.utils.logs import log
 from coopkit.utils.registry import load_plugin
-from coopkit.utils.signals import uninterrupted
 
 FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--trainer": ("TRAINER.NAME", {"help": "the method, such as DZGCoOp, GPE or ZeroshotCLIP"}),
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
         named: dict[str, Any] = {} if "action" in settings else {"metavar": key}
         parser.add_argument(flag, dest=key, **named, **settings)
     parser.add_argument("--config-file", metavar="YAML", help="a config file that replaces the trainer's recipe")
-    parser.add_argument("--recipe", default="base2new", help="a built-in recipe: base2new (default), fewshot, transfer")
+    parser.add_argument("--recipe", default="base2new", help="base2new (the default), fewshot, transfer or quick")
     parser.add_argument("--dataset-config-file", metavar="YAML", help="a file that replaces the dataset's config")
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="a file with trainers or datasets"
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     flags = {key: value for key, _ in FLAGS.values() if (value := getattr(args, key)) not in (None, "", -1)}
     overrides = flags | parse_pairs(args.opts)
 
-    with uninterrupted():
+    with importing():
         from coopkit.engine import build_trainer, setup_cfg
 
     for plugin in args.plugin:
