@@ -1,10 +1,10 @@
-"""A plugin that makes datasets of the development sets whose class names mean something.
+"""A plugin that offers the eight development sets, and a part of EuroSAT's validation split, to the protocols.
 
     coopkit protocol base2new pets cars aerial trash eurosat_val --plugin benchmarks/development_sets.py \
         --root DATA --trainer DZGCoOp
 
-DATA holds eurosat/, and fewshot/NAME/train/CLASS and fewshot/NAME/test/CLASS. The descriptions in
-development_sets.json are model-written, without a look at the images.
+DATA holds eurosat/, and fewshot/NAME/train/CLASS and fewshot/NAME/test/CLASS. The descriptions of aerial,
+cars and trash are in development_sets.json. They are model-written, without a look at the images.
 """
 
 from pathlib import Path
@@ -20,33 +20,14 @@ VALIDATION_IMAGES = 480
 
 
 class DevelopmentSet(DatasetBase):
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.descriptions = vars(cls).get("described_in", str(Path(__file__).with_suffix("")))
-
     def __init__(self, cfg: CfgNode) -> None:
         images = read_images(Path(cfg.DATASET.ROOT, "fewshot", self.config_name))
         super().__init__(images.train, test=images.test, classnames=images.names)
 
 
-@DATASET_REGISTRY.register()
-class Pets(DevelopmentSet):
-    described_in = "oxford_pets"
-
-
-@DATASET_REGISTRY.register()
-class Cars(DevelopmentSet):
-    pass
-
-
-@DATASET_REGISTRY.register()
-class Aerial(DevelopmentSet):
-    pass
-
-
-@DATASET_REGISTRY.register()
-class Trash(DevelopmentSet):
-    pass
+for name in ("aerial", "blood", "cars", "pets", "seedlings", "signs", "steel", "trash"):
+    descriptions = "oxford_pets" if name == "pets" else str(Path(__file__).with_suffix(""))
+    DATASET_REGISTRY.register()(type(name.title(), (DevelopmentSet,), {"descriptions": descriptions}))
 
 
 @DATASET_REGISTRY.register()
