@@ -39,9 +39,11 @@ def unseen_splits(
         digests = file_digests([item.impath for item in items])
         unseen[name] = [item for item, digest in zip(items, digests, strict=True) if digest not in known]
     if not any(unseen.values()):
-        raise DataError(f"All images of {source} trained the model. Check the verifier on other labelled images.")
+        raise DataError(
+            f"All images of {source} were used to train the model. Check the verifier on other labelled images."
+        )
     if left_out := sum(map(len, splits.values())) - sum(map(len, unseen.values())):
-        log.info("Left out %d image(s) that trained the model", left_out)
+        log.info("Left out %d image(s) that were used to train the model", left_out)
     return unseen
 
 

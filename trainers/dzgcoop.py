@@ -14,7 +14,8 @@ from coopkit.trainers.parts.deep import guided_features, prompted_features, visu
 from coopkit.trainers.parts.guidance import mean_kl, semantic_anchors
 from coopkit.trainers.parts.prompts import gaussian_weights, layer_prompts, phrase_prompts, random_prompts
 
-EWA_WINDOWS = {"late": (15 / 20, 1 / 20), "early": (6 / 20, 10 / 20)}  # mean and width, as shares of the epochs
+# The Gaussian's mean and standard deviation, as fractions of the number of epochs.
+EWA_WINDOWS = {"late": (15 / 20, 1 / 20), "early": (6 / 20, 10 / 20), "end": (1, 4 / 20)}
 
 
 @TRAINER_REGISTRY.register()
@@ -39,7 +40,7 @@ class DZGCoOp(Method):
         weak_weight: float = option(8.0, minimum=0)
         kl_weight: float = option(1.0, minimum=0)
         ewa: Literal["gaussian", "uniform", "last"] = "gaussian"
-        ewa_window: Literal["late", "early"] = "late"
+        ewa_window: Literal["late", "early", "end"] = "late"
         ewa_mu: float | None = None  # in epochs; by default from the window
         ewa_sigma: float | None = option(None, minimum=1e-3)
 

@@ -30,15 +30,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def read_settings(file: str | Path, _inheriting: tuple[Path, ...] = ()) -> Settings:
-    """Read the settings of a YAML file, merged over those of the file named by its `_BASE_` key."""
+    """Read the settings of a YAML file, merged over those of the file or files that its `_BASE_` key names."""
     path = Path(file).expanduser().resolve()
     tree = read_yaml(path, "config file")
     if path in _inheriting:
         raise ConfigError(f"The config file {file} inherits from itself. Remove its _BASE_ key.")
-    base = tree.pop("_BASE_", None)
-    return (read_settings(path.parent / str(base), (*_inheriting, path)) if base else {}) | without_retired(
-        flatten(tree)
-    )
+    bases = tree.pop("_BASE_", None) or []
+    settings: Settings = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        settings |= read_settings(path.parent / str(base), (*_inheriting, path))
+    return settings | without_retired(flatten(tree))
 
 
 def without_retired(stored: Settings) -> Settings:

@@ -45,6 +45,14 @@ def test_only_base_to_new_trades_base_accuracy_for_new(trainer, key, tuned, plai
     assert [cfg.TRAINER[trainer.upper()][key] for cfg in cfgs] == [tuned, plain, plain, plain]
 
 
+@pytest.mark.parametrize(("trainer", "epochs"), [("DZGCoOp", 5), ("GPE", 8)])
+def test_the_quick_recipe_is_base_to_new_with_another_schedule(trainer, epochs):
+    paper, quick = (flatten(cfg_of(trainer, {}, recipe=recipe)) for recipe in ("base2new", "quick"))
+    changed = {key for key in paper if paper[key] != quick[key] and not key.startswith("OPTIM.")}
+    assert changed - {"TRAINER.DZGCOOP.EWA_WINDOW", "TRAINER.GPE.COV_WEIGHT"} == {"DATALOADER.TRAIN_X.BATCH_SIZE"}
+    assert (quick["OPTIM.NAME"], quick["OPTIM.MAX_EPOCH"], quick["OPTIM.WARMUP_EPOCH"]) == ("adam", epochs, 0)
+
+
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
 def test_files_hold_python_literals_and_later_sources_win(tmp_path, start, line_end):

@@ -50,7 +50,13 @@ def test_classes_without_descriptions_get_templates_and_one_log_line(tiny_clip, 
 
 @pytest.mark.parametrize(
     ("options", "epochs", "mu", "sigma"),
-    [({}, 20, 15, 1), ({}, 40, 30, 2), ({"ewa_window": "early"}, 20, 6, 10), ({"ewa_mu": 2, "ewa_sigma": 3}, 8, 2, 3)],
+    [
+        ({}, 20, 15, 1),
+        ({}, 40, 30, 2),
+        ({"ewa_window": "early"}, 20, 6, 10),
+        ({"ewa_window": "end"}, 5, 5, 1),
+        ({"ewa_mu": 2, "ewa_sigma": 3}, 8, 2, 3),
+    ],
 )
 def test_epoch_weights_are_gaussian(tiny_clip, options, epochs, mu, sigma):
     raw = [math.exp(-((t - mu) ** 2) / (2 * sigma**2)) for t in range(1, epochs + 1)]
