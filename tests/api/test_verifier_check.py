@@ -93,7 +93,7 @@ def test_training_images_are_left_out(model, photos, make_photos, monkeypatch):
     monkeypatch.setattr("coopkit.vlm.verifier.open_generator", lambda *_: Judge())
     verified = model.with_verifier("model")
     assert verified.check_verifier(make_photos({"cat": 18, "dog": 12})).without.total == 5
-    with pytest.raises(coopkit.DataError, match="trained the model"):
+    with pytest.raises(coopkit.DataError, match="were used to train the model"):
         verified.check_verifier(photos)
     with pytest.raises(coopkit.ConfigError, match="no verifier"):
         model.check_verifier(photos)
