@@ -180,7 +180,8 @@ class Classifier:
             raise ConfigError(f"The precision is {precision}, but must be between 0 and 1, such as 0.95.")
         if not self._calibration or self._verify:
             cause = "A verifier's confidences are not" if self._verify else "This model's confidences were never"
-            raise ConfigError(f"{cause} calibrated, so no precision can be promised. Use a model from `coopkit fit`.")
+            fix = "Use a model from `coopkit fit`" + ", without a verifier" * bool(self._verify)
+            raise ConfigError(f"{cause} calibrated, so no precision can be promised. {fix}.")
         return self._calibration.threshold(precision)
 
     def with_verifier(self, model: str, answers: PathLike | None = None, **settings: Any) -> "Classifier":

@@ -90,6 +90,7 @@ def csv_lines(rows: Iterable[Row], names: list[str]) -> Iterator[str]:
 def table_lines(rows: Iterable[Row], names: list[str], paths: Iterable[str], classes: Iterable[str]) -> Iterator[str]:
     """Yield an aligned table. The widths come from `paths` and `classes`, so each row can be printed as it arrives."""
     longest = {"path": max(map(len, paths), default=0), "prediction": max(map(len, [*classes, UNREADABLE]))}
+    longest["route"] = len("generator")
     shown = [name for name in names if name != "error"]
     widths = [max(len(name), min(longest.get(name.partition("_")[0], 0), WIDEST_COLUMN)) for name in shown]
 

@@ -23,6 +23,7 @@ from coopkit.trainers.priors import PRIORS, Prior, WaffleOptions
 from coopkit.utils.logs import log
 from coopkit.vlm.matching import match
 from coopkit.vlm.prompts import spoken
+from coopkit.vlm.settings import SCORING
 from coopkit.vlm.verifier import ROUTES
 
 ANSWERS = "answers.jsonl"
@@ -59,16 +60,24 @@ class Verify(Step):
         with nullcontext() if self.verifier.settings.server else seeded("verifier"):  # loading draws random numbers
             verdicts = self.verifier.decide(images, priors, names, progress=labelled)
         labels = [spoken(name) for name in names]
-        # A generator must choose among the classes, however unlike them the image is.
-        caps = [old.confidence if old.details.get("unknown") else 1.0 for old in scores.decisions]
         return scores.with_decisions(
             Decision(
                 verdict.label,
-                min(verdict.confidence, cap),
+                self._confidence(verdict, old),
                 {"route": verdict.route} | (_details(verdict, prior, item.label, names, labels) if labelled else {}),
             )
-            for item, prior, verdict, cap in zip(items, priors, verdicts, caps, strict=True)
+            for item, prior, verdict, old in zip(items, priors, verdicts, scores.decisions, strict=True)
         )
+
+    def _confidence(self, verdict: vlm.Verdict, old: Decision) -> float:
+        """A calibrated confidence is below the top probability, and only a generator's own scores may raise it.
+
+        They never do for an unknown image, because a generator must choose a class however unlike them the image is.
+        """
+        is_scored = verdict.route != "clip" and self.verifier.settings.decoding in SCORING
+        if "unknown" not in old.details or (is_scored and not old.details["unknown"]):
+            return verdict.confidence
+        return min(verdict.confidence, old.confidence)
 
 
 @TRAINER_REGISTRY.register()

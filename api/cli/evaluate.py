@@ -71,7 +71,7 @@ def _verifier_lines(check: "VerifierCheck", args: argparse.Namespace, keys: dict
         return
     words = ["--verifier", args.verifier, *(["--server", args.server] if args.server else [])]
     words += [word for key, value in (keys | best).items() for word in ("--set", key, value)]
-    yield f"The verifier helps. To use it, add this to `coopkit predict`:\n  {shlex.join(words)}"
+    yield f"The verifier probably helps. To use it, add this to `coopkit predict`:\n  {shlex.join(words)}"
 
 
 def _lines(result: "Evaluation", classes: list[str]) -> Iterator[str]:

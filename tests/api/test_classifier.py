@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from PIL import Image, ImageSequence
 
 import coopkit
 from coopkit.clip import Images
+from coopkit.engine.trust.calibration import Calibration
 from coopkit.vlm import Verdict
+from coopkit.vlm.generator import Reply
 from support.tiny_vlm import chat_server, prompt_of
 
 
@@ -189,6 +192,19 @@ def test_an_unknown_image_keeps_its_low_confidence_under_a_verifier(model, monke
     [prediction] = model.with_verifier("model").predict(Image.new("RGB", (40, 40), "green"))
     assert (prediction.label, prediction.unknown, prediction.route) == ("cat", True, "verifier")
     assert max(confidence for _, confidence in prediction.top(2)) < 0.1
+
+
+@pytest.mark.parametrize("settings", [{}, {"decoding": "cascade", "theta_high": 1}], ids=["not asked", "agreeing"])
+def test_a_verifier_that_changes_nothing_leaves_the_confidence(model, photos, monkeypatch, settings):
+    monkeypatch.setattr(Calibration, "strangeness", lambda _, features: torch.full([len(features)], 0.95))
+    plain, verified = model.predict(photos / "cat/0.png")[0], model.with_verifier("model", **settings)
+    verified._verify.verifier.generator = SimpleNamespace(answer=lambda *_: [{0: Reply("cat", 0, None)}])
+    [prediction] = verified.predict(photos / "cat/0.png")
+    assert not plain.unknown
+    assert plain.confidence < plain.probabilities.max() - 0.05
+    assert (prediction.route, prediction.confidence) == ("verifier" if settings else "clip", plain.confidence)
+    with pytest.raises(coopkit.ConfigError, match="without a verifier"):
+        verified.threshold(0.9)
 
 
 def test_a_class_that_comes_back_is_calibrated_as_before(model, photos):
