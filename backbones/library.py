@@ -100,6 +100,8 @@ class Loaded:
                 with loading(self.source):
                     self._text_side = pretrained.text.load_tokenizer(), Kernels(self.device, self.dtype)
                     pretrained.model.to(self.device)
+                    for part in pretrained.vision if self._recording else ():
+                        part.cpu()  # the recording has its own copy on the device
             tokenize, kernels = self._text_side
         parts, step = [], TEXTS_AT_ONCE.get(self.device.type, GPU_TEXTS_AT_ONCE)
         for start in range(0, len(texts), step):
@@ -120,7 +122,7 @@ class Loaded:
             if self._model and self._text_side:
                 self._text_side = None
                 for part in self._model.model.children():
-                    if self._recording or part not in self._model.vision:
+                    if part not in self._model.vision:
                         part.cpu()
 
 

@@ -4,7 +4,7 @@ Importing transformers takes longer than importing torch. A recording is plain d
 `OPERATIONS`, and it refers to the weights by their names in the model's files.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -174,10 +174,23 @@ def _for_any_batch(one: Any, two: Any) -> Any:
     raise _NotRecordable
 
 
+def _values_in(argument: Any) -> Iterator[int]:
+    """Yield the numbers of the values that an encoded argument, or a whole step, reads."""
+    match argument:
+        case ["value", int(number)]:
+            yield number
+        case list() | dict():
+            for part in argument.values() if isinstance(argument, dict) else argument:
+                yield from _values_in(part)
+
+
 class _Replay(nn.Module):
     def __init__(self, steps: Sequence[Any], tensors: Sequence[Any], weights: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.steps = [(OPERATIONS[name], args, kwargs) for name, args, kwargs in steps]
+        # A value is freed after its last use, because a part may be a whole stage of a convolutional network.
+        last_use = {number: index for index, step in enumerate(steps) for number in _values_in(step) if number}
+        self.spent = [[number for number in last_use if last_use[number] == index] for index in range(len(steps))]
         for number, source in enumerate(tensors):
             if isinstance(source, str):
                 self.register_parameter(str(number), nn.Parameter(weights[source].float(), requires_grad=False))
@@ -185,11 +198,13 @@ class _Replay(nn.Module):
                 self.register_buffer(str(number), torch.tensor(source))
 
     def forward(self, x: Tensor) -> Tensor:
-        values = [x]
-        for operation, args, kwargs in self.steps:
+        values: list[Any] = [x]
+        for (operation, args, kwargs), spent in zip(self.steps, self.spent, strict=True):
             named = {key: self.decode(value, values) for key, value in kwargs.items()}
             result = operation(*self.decode(args, values), **named)
             values += result if isinstance(result, tuple) else [result]
+            for number in spent:
+                values[number] = None
         return values[-1]
 
     def decode(self, argument: Any, values: Sequence[Tensor]) -> Any:
