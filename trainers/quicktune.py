@@ -18,7 +18,7 @@ from coopkit.trainers.parts.low_rank import TunedEncoder
 from coopkit.trainers.parts.matching import trained_rows
 from coopkit.utils.errors import ModelError
 
-FULL_RATE_STEPS = 10  # an epoch of more steps takes smaller ones
+FULL_RATE_STEPS = 10  # the learning rate is lowered if an epoch has more steps than this
 
 
 @TRAINER_REGISTRY.register()
@@ -31,8 +31,9 @@ class QuickTune(Method):
         rank: int = option(8, minimum=1)
         views: int = option(4, minimum=0)  # augmentations of each image; 0 for a new one in every epoch
         descriptions: float = option(0.5, minimum=0)  # their share in a class's text feature, beside the template
-        centre: float = option(1.0, minimum=0)  # the share of the training images' mean feature that is subtracted
-        class_rate: float = option(0.2, minimum=0)  # of each class's own vector, as a share of the learning rate
+        # These two gain nothing on the development sets. The saved models of version 0.1.0 use them.
+        centre: float = option(0.0, minimum=0)  # the share of the training images' mean feature that is subtracted
+        class_rate: float = option(0.0, minimum=0)  # the factor on each class's own learned vector
 
     needs = ("text", "layers")
     checkpoint_name = "quick_tune"
@@ -61,10 +62,11 @@ class QuickTune(Method):
         return F.normalize(features, dim=-1) - self.options.centre * self.mean
 
     def start(self, sample: Labelled) -> None:
-        self.mean.copy_(torch.cat([images.features for images, _ in sample]).mean(0))
+        if self.options.centre:
+            self.mean.copy_(torch.cat([images.features for images, _ in sample]).mean(0))
 
     def rate_factor(self, steps: int) -> float:
-        """Adam's steps have one size whatever the gradient, so their noise grows with the root of their number."""
+        """Adam's step size does not depend on the gradient's, so noise grows with the square root of the steps."""
         return min(1.0, (FULL_RATE_STEPS / steps) ** 0.5)
 
     def carried_over(self, state: dict[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ from coopkit.utils.errors import ConfigError, RunError, unknown_name
 
 DEFAULT_RECIPE = "base2new"
 RECIPES = CONFIG_DIR / "trainers"
+FORMER_DEFAULTS = {"TRAINER.QUICKTUNE.CENTRE": 1.0, "TRAINER.QUICKTUNE.CLASS_RATE": 0.2}
 
 
 def setup_cfg(
@@ -50,6 +51,7 @@ def setup_cfg(
     dataset = dataset_class(str(given.get("DATASET.NAME", DEFAULTS["DATASET"]["NAME"])))
 
     cfg = default_cfg(method, dataset)
+    merge(cfg, _former_defaults(given, method))
     file = CONFIG_DIR / "datasets" / f"{dataset.config_name}.yaml"
     shipped = read_settings(file) if file.is_file() else {}
     if not dataset_config_file or of_dataset == shipped:
@@ -130,19 +132,30 @@ def _without_other_trainers(settings: Settings, method: type[Method]) -> Setting
     return {key: value for key, value in settings.items() if not key.startswith(prefixes)}
 
 
-def _keeps_own_crop(given: Settings, saved: Settings) -> bool:
-    """Return whether the loaded model or the resumed run predates the INPUT.RESIZE in the dataset's config."""
+def _continued(given: Settings) -> Settings:
+    """Return the stored settings of the run that this one continues, or {} if it starts anew."""
 
-    def begun_without() -> bool:
+    def stored() -> Settings:
         with suppress(RunError):  # the run will report a damaged folder
-            stored = RunFolder(folder).settings()
-            return bool(stored) and not stored.get("INPUT.RESIZE") and RunFolder(folder).holds_work()
-        return False
+            if (settings := RunFolder(folder).settings()) and RunFolder(folder).holds_work():
+                return settings
+        return {}
 
-    if given.get("MODEL_DIR"):
-        return not saved.get("INPUT.RESIZE")
     folder = given.get("RESUME") or given.get("OUTPUT_DIR", DEFAULTS["OUTPUT_DIR"])
-    return bool(folder) and from_leader(begun_without)
+    return from_leader(stored) if folder else {}
+
+
+def _keeps_own_crop(given: Settings, saved: Settings) -> bool:
+    """Return whether the saved model or the continued run has no INPUT.RESIZE, which the dataset config now sets."""
+    earlier = saved if given.get("MODEL_DIR") else _continued(given)
+    return bool(earlier or given.get("MODEL_DIR")) and not earlier.get("INPUT.RESIZE")
+
+
+def _former_defaults(given: Settings, method: type[Method]) -> Settings:
+    """A run that version 0.1.0 began keeps that version's defaults. Only its configs lack the key INPUT.RESIZE."""
+    former = {key: value for key, value in FORMER_DEFAULTS.items() if key.startswith(f"TRAINER.{method.section}.")}
+    earlier = _continued(given) if former else {}
+    return former if earlier and "INPUT.RESIZE" not in earlier else {}
 
 
 def _check_mode(cfg: CfgNode, method: type[Method]) -> None:

@@ -84,6 +84,11 @@ def test_what_was_made_with_the_crop_keeps_it_and_a_new_run_sees_the_whole_pictu
     assert [model.loader.preprocessing.RESIZE for model in (loaded, continued, new)] == ["crop", "crop", "squash"]
 
 
+def test_a_stored_quicktune_run_keeps_its_defaults_and_a_new_one_gets_the_present_ones(stored):
+    old, new = (sample_run(stored, "QuickTune", folder).cfg.TRAINER.QUICKTUNE for folder in ("QuickTune", "new"))
+    assert (old.CENTRE, old.CLASS_RATE, new.CENTRE, new.CLASS_RATE) == (1, 0.2, 0, 0)
+
+
 def test_a_key_that_a_folder_lacks_has_its_default_there(stored):
     cfg = sample_run(stored, "DZGCoOp", "DZGCoOp").cfg
     with pytest.raises(RunError, match=r"INPUT.TRUNCATE_PROMPTS \(False there, True here\)"):

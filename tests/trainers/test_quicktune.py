@@ -30,7 +30,7 @@ def loaded(method, classes, change=lambda state: state):
 
 @pytest.mark.parametrize("options", [{}, {"start_layer": 0, "rank": 2, "views": 0, "descriptions": 1, "centre": 0.3}])
 def test_matches_the_textbook(tiny_clip, tiny_open_clip, options):
-    method = trained(tiny_clip, **options)
+    method = trained(tiny_clip, class_rate=0.2, **options)
     assert_matches_textbook(method, textbook_of(tiny_open_clip, method))
 
 
@@ -41,7 +41,7 @@ def test_it_starts_as_frozen_clip_and_saves_none_of_it(tiny_clip):
 
 
 def test_the_mean_is_that_of_the_plain_training_images(make_trainer):
-    trainer = make_trainer("QuickTune")
+    trainer = make_trainer("QuickTune", {"TRAINER.QUICKTUNE.CENTRE": 1})
     trainer.run()
     pixels = torch.cat([batch["img"] for batch in trainer.model.loader(trainer.train_items)])
     assert_close(weights(trainer.folder.path)["mean"], Images(trainer.backbone, pixels).features.mean(0), "mean")
