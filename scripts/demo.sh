@@ -15,7 +15,7 @@ cat <<TEXT
 
 To go on with your own photos, put a few of each class into photos/CLASS/, and run:
 
-  source $(printf %q "$(dirname "$(command -v coopkit)")/activate")
+  source $(printf %q "$CHECKOUT/.venv/bin/activate")
   coopkit fit photos -o my.model                    # learns the classes, and says how accurate it is
   coopkit predict my.model new --sort-into sorted   # sorts the images of the folder new by class
   coopkit predict my.model new --to-label 20        # names the images that are most worth labelling

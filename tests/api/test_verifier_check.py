@@ -79,7 +79,8 @@ def test_the_command_prints_options_that_predict_takes(photos, command, monkeypa
     options = shlex.split(out.splitlines()[-1])
     out = command("predict", photos, "--classes", "cat,dog", "--format", "csv", *options)[1]
     assert [row["prediction"] for row in csv.DictReader(out.splitlines())] == ["cat"] * 15 + ["dog"] * 10
-    header, row, *_ = command("predict", photos, "--classes", "cat,dog", *options)[1].splitlines()
+    monkeypatch.chdir(photos)  # a path longer than its column would shift the row
+    header, row, *_ = command("predict", ".", "--classes", "cat,dog", *options)[1].splitlines()
     assert (row.split()[-2], row.index("false")) == ("verifier", header.index("unknown"))
 
 

@@ -26,6 +26,8 @@ def test_a_method_runs_alike_with_and_without_the_cache(make_trainer, folders, t
         names = make_trainer("ZeroshotCLIP").model.classes.names
         (tmp_path / "cupl.json").write_text(json.dumps({name: [name, f"{name} " * 99] for name in names}))
         settings["DATASET.DESCRIPTIONS"] = str(tmp_path / "cupl.json")
+    if name == "QuickTune":
+        settings |= {"TRAINER.QUICKTUNE.CENTRE": 1, "TRAINER.QUICKTUNE.CLASS_RATE": 0.2}
     for run, megabytes in (("uncached", 0), ("cached", 8)):
         make_trainer(name, settings | {"OUTPUT_DIR": tmp_path / run, "TEST.CACHE_MB": megabytes}).run()
     assert predictions(tmp_path / "cached") == predictions(tmp_path / "uncached") != []
