@@ -29,6 +29,7 @@ class GPE(Method):
         k: int = option(9, minimum=1)  # main prompts in each group
         k_aux: int = option(6, minimum=0)  # auxiliary prompts for each group but the first
         aux_reads_input: bool = False
+        template: Literal["photo", "dataset"] = "photo"
         modality: Literal["both", "text", "image"] = "both"
         pairing: Literal["group", "pair"] = "group"
         covariance: Literal["scaled_prompts", "prompts", "raw_prompts", "dimensions"] = "scaled_prompts"
@@ -50,7 +51,8 @@ class GPE(Method):
             self.main[side] = read_only_prompts(encoder, len(main_group))
             if len(aux_group):
                 self.aux[side] = read_only_prompts(encoder, len(aux_group))
-        self.text_memory = clip.text.remember(clip.pack(self.classes.prompts(PHOTO)))
+        texts = self.classes.prompts(PHOTO if options.template == "photo" else None)
+        self.text_memory = clip.text.remember(clip.pack(texts))
 
     def image_memory(self, images: Images) -> Memory:
         """Without image prompts only the features are needed, and any backbone has those."""
