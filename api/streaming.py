@@ -29,6 +29,7 @@ from coopkit.utils.logs import log, progress_bar
 
 DECODED_AT_ONCE = 8  # each may take hundreds of megabytes while it is open
 LOOKED_UP_AT_ONCE = 4096  # files, in the feature cache
+FEWEST_FOR_WORKERS = 1000  # files; for fewer, starting the loader's processes takes longer than it saves
 
 
 class Scored(NamedTuple):
@@ -64,6 +65,10 @@ class _Read(NamedTuple):
     picture: Image | None  # where there is no file, and a step needs it
 
 
+# For each image of a chunk, its error or None. The scores are those of the images without an error.
+Chunks = Iterator[tuple[list[Unreadable | None], Scores | None]]
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Reads images, has them scored, and takes the scores through the steps."""
@@ -90,7 +95,7 @@ class Pipeline:
         outcomes: deque[Unreadable | None] = deque()  # None stands for an image that is on its way through the steps
 
         def scored() -> Iterator[Scores]:
-            for chunk, scores in self._cached(images) if self.cache else self._decoded(images):
+            for chunk, scores in self._chunks(images):
                 outcomes.extend(chunk)
                 if scores:
                     yield scores
@@ -119,7 +124,20 @@ class Pipeline:
     def _size(self) -> int:
         return max([self.model.loader.test_batch, *(step.batch_size for step in self.steps)])
 
-    def _decoded(self, images: ManyImages) -> Iterator[tuple[list[Unreadable | None], Scores | None]]:
+    def _chunks(self, images: ManyImages) -> Chunks:
+        """Choose the fastest way to read the images. Only a list of files can be read ahead."""
+        loader, given = self.model.loader, list(each_image(images)) if isinstance(images, str | Path) else images
+        files = isinstance(given, list | tuple) and all(isinstance(path, str | Path) for path in given)
+        if files and self._size == loader.test_batch:
+            if self.cache and loader.device.type != "cuda":
+                return self._cached(each_image(given))
+            if loader.workers and loader.device.type != "cpu":
+                given = list(each_image(given))
+                if len(given) >= FEWEST_FOR_WORKERS:
+                    return self._from_workers(given)
+        return self._decoded(given)
+
+    def _decoded(self, images: ManyImages) -> Chunks:
         """The files of a chunk are decoded side by side."""
         given = (image if isinstance(image, str) else self._read(image) for image in each_image(images))
         while chunk := list(islice(given, self._size)):
@@ -128,14 +146,16 @@ class Pipeline:
             read = [image for image in done if isinstance(image, _Read)]
             yield [image if isinstance(image, Unreadable) else None for image in done], self._scores(read)
 
-    def _cached(self, images: ManyImages) -> Iterator[tuple[list[Unreadable | None], Scores | None]]:
-        """A file whose features are in the cache is not decoded. Only a list of files can be read so far ahead."""
-        paths = list(each_image(images)) if isinstance(images, str | Path) else images
-        files = isinstance(paths, list | tuple) and all(isinstance(path, str | Path) for path in paths)
-        if not files or self.model.backbone.device.type == "cuda" or self._size > self.model.loader.test_batch:
-            yield from self._decoded(paths)
-            return
-        loader, names = copy.copy(self.model.loader), each_image(paths)
+    def _from_workers(self, paths: list[str]) -> Chunks:
+        """The loader's workers decode the next batches while the accelerator encodes this one."""
+        loader, items = self.model.loader, [Datum(OwnPath(path), UNLABELLED) for path in paths]
+        for batch, pixels in zip(loader.in_order(len(items)), loader.pixels_if_readable(items), strict=True):
+            scores = None if pixels is None else self.score(Images(self.model.backbone, pixels, self.cache))
+            yield from self._or_one_by_one([items[n] for n in batch], scores)
+
+    def _cached(self, names: Iterator[str]) -> Chunks:
+        """A file whose features are in the cache is not decoded."""
+        loader = copy.copy(self.model.loader)
         loader.workers = 0  # they would decode every file, and stop at the first bad one
         while items := [Datum(OwnPath(name), UNLABELLED) for name in islice(names, LOOKED_UP_AT_ONCE)]:
             batches = loader.in_order(len(items))
@@ -143,13 +163,17 @@ class Pipeline:
             whole = [batch for batch in batches if all(digests[n] for n in batch)]  # the loader stops at a missing file
             lazy = loader.images(items, whole, self.cache)
             for batch in batches:
-                own, scores = [items[n] for n in batch], None
+                scores = None
                 with suppress(DataError):
                     scores = self.score(next(lazy)) if batch in whole else None
-                if scores:
-                    yield [None] * len(own), replace(scores, items=own, pictures=[None] * len(own))
-                else:
-                    yield from self._decoded([str(item.impath) for item in own])
+                yield from self._or_one_by_one([items[n] for n in batch], scores)
+
+    def _or_one_by_one(self, items: list[Datum], scores: Scores | None) -> Chunks:
+        """Yield a batch's scores. If it has none, read its files again to find out which are unreadable."""
+        if scores:
+            yield [None] * len(items), replace(scores, items=items, pictures=[None] * len(items))
+        else:
+            yield from self._decoded([str(item.impath) for item in items])
 
     def _read(self, image: Any) -> _Read | Unreadable:
         """Convert the image at once, because an iterator may yield the same object again with the next frame in it."""

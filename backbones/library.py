@@ -99,9 +99,7 @@ class Loaded:
             if self._text_side is None:
                 with loading(self.source):
                     self._text_side = pretrained.text.load_tokenizer(), Kernels(self.device, self.dtype)
-                    pretrained.model.to(self.device)
-                    for part in pretrained.vision if self._recording else ():
-                        part.cpu()  # the recording has its own copy on the device
+                    pretrained.move_text_parts(self.device)
             tokenize, kernels = self._text_side
         parts, step = [], TEXTS_AT_ONCE.get(self.device.type, GPU_TEXTS_AT_ONCE)
         for start in range(0, len(texts), step):
@@ -121,9 +119,7 @@ class Loaded:
         with GENERATOR_LOCK:
             if self._model and self._text_side:
                 self._text_side = None
-                for part in self._model.model.children():
-                    if part not in self._model.vision:
-                        part.cpu()
+                self._model.move_text_parts(torch.device("cpu"))
 
 
 class LibraryBackbone:

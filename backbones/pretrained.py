@@ -35,6 +35,13 @@ class Pretrained:
     preprocessing: Preprocessing
     text: TextSide | None = None
 
+    def move_text_parts(self, device: torch.device) -> None:
+        """Move all that images do not pass through. open_clip keeps some text parameters on the model itself."""
+        self.model._apply(lambda tensor: tensor.to(device), recurse=False)
+        for part in self.model.children():
+            if part not in self.vision:
+                part.to(device)
+
 
 def side_of(size: int | Sequence[int]) -> int:
     height, width = (size, size) if isinstance(size, int) else size

@@ -39,14 +39,26 @@ def load_batches(
     `seed` is one seed, or one per batch. With it, an image's augmentation depends only on the seed and the image's
     index, so it does not change with the number of workers or after resuming, and the global generator is not used.
     """
+    for batch in batches_or_errors(items, batches, transform, seed, workers, pin_memory):
+        if isinstance(batch, DataError):
+            raise batch
+        yield batch
+
+
+def batches_or_errors(
+    items: Sequence[Datum],
+    batches: Iterable[Sequence[int]],
+    transform: Callable[[Image], Tensor],
+    seed: int | Iterable[int | None] | None,
+    workers: int,
+    pin_memory: bool,
+) -> Iterator[dict[str, Any] | DataError]:
+    """Like `load_batches`, but yield the error in place of a batch with an unreadable image, and continue."""
     jobs = zip(batches, seed if isinstance(seed, Iterable) else repeat(seed), strict=False)
     workers = min(workers, len(batches)) if isinstance(batches, Sized) else workers
     load = _in_threads if workers and not _can_fork() else _in_processes
     with explaining_dead_workers():
-        for batch in load(_BatchReader(items, transform), jobs, workers, pin_memory):
-            if isinstance(batch, DataError):
-                raise batch
-            yield batch
+        yield from load(_BatchReader(items, transform), jobs, workers, pin_memory)
 
 
 def _can_fork() -> bool:

@@ -21,5 +21,6 @@ LATER_KEYS = {
     "OPTIM.MIN_LR": 0.0,
     "TEST.INT8": False,
     "TRAIN.CAPTURE": True,
+    "TRAINER.GPE.TEMPLATE": "photo",
     "TRAINER.SKIP.HALF_WEIGHTS": False,
 }

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from coopkit.cli.data_options import DATA_HELP, add_data_options, data_arguments
-from coopkit.cli.importing import importing
-from coopkit.cli.options import CLASSES_HELP, add_loading_options, model_arguments
+from coopkit.cli.options import CLASSES_HELP, add_loading_options, classifier_of, model_arguments
 from coopkit.cli.verifier import VERIFIER_KEYS, add_verifier_options, answers_file, take_verifier_keys, verified
 from coopkit.utils.errors import ConfigError
 from coopkit.utils.logs import log
@@ -35,16 +34,9 @@ def main(argv: list[str]) -> int:
     if args.verifier and args.report:
         raise ConfigError("The check of a verifier writes no report. Leave out --report or --verifier.")
 
-    with importing():
-        from coopkit.classifier import load, zero_shot
-
     arguments = model_arguments(args)
     keys = take_verifier_keys(args, arguments["settings"])
-    if args.model is None:
-        model = zero_shot(args.classes, **arguments)
-    else:
-        model = load(args.model, **arguments)
-        model = model if args.classes is None else model.with_classes(args.classes)
+    model = classifier_of(args.model, args.classes, arguments)
     options = {"split": args.split, "skip_unreadable": args.skip_unreadable, **data_arguments(args)}
     if args.verifier:
         answers = answers_file(args, None)

@@ -3,7 +3,7 @@
 import argparse
 
 from coopkit.cli.importing import importing
-from coopkit.cli.options import CLASSES_HELP, add_model_options, model_arguments
+from coopkit.cli.options import CLASSES_HELP, add_model_options, check_model_options, classifier_of, model_arguments
 from coopkit.outputs import check_output
 from coopkit.utils.errors import ConfigError
 from coopkit.utils.logs import log
@@ -24,23 +24,16 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.model is None and args.classes is None:
         raise ConfigError("Give a model, or --classes a,b,c for a zero-shot one.")
-    if args.model is not None and (args.trainer or args.prompt):
-        raise ConfigError("A model brings its own trainer and prompt. Leave out --trainer and --prompt.")
+    check_model_options(args, args.model)
     target = check_output(args.output, args.overwrite, (args.model, args.classes, args.descriptions))
 
     with importing():
-        from coopkit.classifier import load, zero_shot
         from coopkit.export import EXACT, check_libraries
 
     check_libraries()
     arguments = model_arguments(args)
     arguments["settings"] |= EXACT
-    if args.model is None:
-        model = zero_shot(args.classes, **arguments)
-    else:
-        model = load(args.model, backbone=args.backbone, settings=arguments["settings"])
-        if args.classes is not None or args.descriptions:
-            model = model.with_classes(model.classes if args.classes is None else args.classes, args.descriptions)
+    model = classifier_of(args.model, args.classes, arguments)
     log.info("Exporting %s on %s, with %d classes", model.trainer, model.backbone, len(model.classes))
     model.export(target, args.overwrite, int8=args.int8)
     log.info(

@@ -2,12 +2,18 @@
 
 import argparse
 import os
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from coopkit.utils.errors import DataError
+from coopkit.cli.importing import importing
+from coopkit.utils.errors import ConfigError, DataError
 from coopkit.utils.registry import load_plugin
 from coopkit.utils.run_files import IDENTITY
+
+if TYPE_CHECKING:
+    from coopkit.classifier import Classifier
+    from coopkit.inputs import ClassNames
 
 CLASSES_HELP = "comma-separated class names, or a file with one per line; they may differ from the trained classes"
 
@@ -40,10 +46,31 @@ def add_loading_options(parser: argparse.ArgumentParser) -> None:
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """Load the plugins, and return the options that were given as the API's arguments."""
+    if args.plugin:
+        with importing():
+            import_module("coopkit.engine")  # so that a plugin does not import torch outside this guard
     for plugin in args.plugin:
         load_plugin(plugin)
     named = {name: getattr(args, name, None) for name in ("trainer", "backbone", "prompt", "descriptions")}
     return {name: value for name, value in named.items() if value is not None} | {"settings": dict(args.set)}
+
+
+def check_model_options(args: argparse.Namespace, source: str | None) -> None:
+    if source is not None and (args.trainer or args.prompt):
+        raise ConfigError("A model brings its own trainer and prompt. Leave out --trainer and --prompt.")
+
+
+def classifier_of(source: str | None, classes: "ClassNames | None", arguments: dict[str, Any]) -> "Classifier":
+    """Load a model and give it `classes`, or without a `source` make a zero-shot one, from `model_arguments`."""
+    with importing():
+        from coopkit.classifier import load, zero_shot
+
+    if source is None:
+        return zero_shot(() if classes is None else classes, **arguments)
+    model = load(source, backbone=arguments.get("backbone"), settings=arguments["settings"])
+    if classes is None and not arguments.get("descriptions"):
+        return model
+    return model.with_classes(model.classes if classes is None else classes, arguments.get("descriptions"))
 
 
 def is_model(first: str, zero_shot_possible: bool) -> bool:

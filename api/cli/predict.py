@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from coopkit import outputs
-from coopkit.cli.importing import importing
-from coopkit.cli.options import CLASSES_HELP, add_model_options, is_model, model_arguments
+from coopkit.cli.options import (
+    CLASSES_HELP,
+    add_model_options,
+    check_model_options,
+    classifier_of,
+    is_model,
+    model_arguments,
+)
 from coopkit.cli.verifier import add_verifier_options, answers_beside, answers_file, take_verifier_keys, verified
 from coopkit.utils.errors import ConfigError, RunError
 from coopkit.utils.logs import log
@@ -135,8 +141,7 @@ def _check(args: argparse.Namespace, source: str | None, images: list[str]) -> N
         raise ConfigError("Give a model and then images, or --classes a,b,c and images.")
     if not images:
         raise ConfigError(f"{source} is not an image or a folder of them, and none follows it. Check the path.")
-    if source and (args.trainer or args.prompt):
-        raise ConfigError("A model brings its own trainer and prompt. Leave out --trainer and --prompt.")
+    check_model_options(args, source)
     if args.sort_into == "":
         raise ConfigError("--sort-into has an empty name. Give a folder.")
     if args.to_label is not None and args.to_label < 1:
@@ -148,19 +153,11 @@ def _check(args: argparse.Namespace, source: str | None, images: list[str]) -> N
 def _classifier(
     args: argparse.Namespace, source: str | None, classes: list[str] | None, answers: Path | None
 ) -> "Classifier":
-    with importing():
-        from coopkit.classifier import load, zero_shot
-
     arguments = model_arguments(args)
     if args.int8:
         arguments["settings"]["TEST.INT8"] = True
     verifier = take_verifier_keys(args, arguments["settings"])
-    if not source:
-        model = zero_shot(classes or (), **arguments)
-    else:
-        model = load(source, backbone=args.backbone, settings=arguments["settings"])
-        if classes or args.descriptions:
-            model = model.with_classes(classes or model.classes, args.descriptions)
+    model = classifier_of(source, classes, arguments)
     model = model.with_adaptation() if args.adapt else model
     return verified(model, args.verifier, args.server, verifier, answers) if args.verifier else model
 

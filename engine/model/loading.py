@@ -14,14 +14,14 @@ from torch import Tensor
 from coopkit.backbones import Backbone, FeatureCache, Images
 from coopkit.clip.shards import gather, own_part
 from coopkit.datasets import Datum, augmentations, transforms
-from coopkit.datasets.loading import load_batches
+from coopkit.datasets.loading import batches_or_errors, load_batches
 from coopkit.datasets.transforms import build_transform
 from coopkit.engine.device import CPU_BATCH, loader_workers
 from coopkit.engine.model.settings import section
 from coopkit.utils import colour, depth, images, seeding
 from coopkit.utils.config import flatten
 from coopkit.utils.digests import digest_of, file_digests
-from coopkit.utils.errors import ConfigError
+from coopkit.utils.errors import ConfigError, DataError
 from coopkit.utils.hardware import to_device
 
 PLAIN_KEYS = ("SIZE", "RESIZE", "INTERPOLATION", "PIXEL_MEAN", "PIXEL_STD")
@@ -41,6 +41,7 @@ class Loader:
         self.transform = build_transform(keys, train)
         self.backbone, self.device, self.train = backbone, backbone.device, train
         self.workers = loader_workers(settings["DATALOADER.NUM_WORKERS"], self.device)
+        self.pins = self.device.type == "cuda"
         self.test_batch = settings["DATALOADER.TEST.BATCH_SIZE"]
         if self.device.type == "cpu":
             self.test_batch = min(self.test_batch, CPU_BATCH)
@@ -56,8 +57,13 @@ class Loader:
         seed: int | Iterable[int | None] | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Without `batches`, all items in order."""
-        batches, pin = self.in_order(len(items)) if batches is None else batches, self.device.type == "cuda"
-        return load_batches(items, batches, self.transform, seed=seed, workers=self.workers, pin_memory=pin)
+        batches = self.in_order(len(items)) if batches is None else batches
+        return load_batches(items, batches, self.transform, seed=seed, workers=self.workers, pin_memory=self.pins)
+
+    def pixels_if_readable(self, items: Sequence[Datum]) -> Iterator[Tensor | None]:
+        """Yield the pixels of each batch of `in_order`, or None for a batch with an unreadable image."""
+        for batch in batches_or_errors(items, self.in_order(len(items)), self.transform, None, self.workers, self.pins):
+            yield None if isinstance(batch, DataError) else batch["img"]
 
     def images(
         self, items: Sequence[Datum], batches: Sequence[range], features: FeatureCache | None, seed: int | None = None

@@ -1,13 +1,17 @@
 """Every trainer and the public API on the machine's accelerator: CUDA, MPS, or the pretend one of test_pretend.py."""
 
 import csv
+import json
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import coopkit
+from coopkit import streaming
 from coopkit.backbones import FeatureCache, Images, load_backbone
 from coopkit.cli import main
 from coopkit.engine import TRAINER_REGISTRY
@@ -58,6 +62,23 @@ def test_a_fitted_model_predicts_as_on_the_cpu(photos, tiny_backbone, tmp_path):
     ]
 
 
+def test_the_default_fit_and_what_follows_it_work_as_on_the_cpu(photos, tmp_path):
+    def results(accelerated):
+        settings = {"PRECISION": "fp32", "USE_CUDA": accelerated, "TRAINER.RIDGE.COMPANIONS": (companion,)}
+        model = coopkit.fit(photos, tmp_path / f"{accelerated}.model", backbone=backbone, settings=settings)
+        findings = coopkit.audit(photos, backbone=backbone, settings=settings)
+        more = model.with_classes(["cat", "dog", "owl"]).with_adaptation()
+        predicted = [*model.predict(photos), *more.predict(photos), *model.to_label(photos / "test", 1)]
+        return predicted, model.embed(photos), (model.evaluate(photos).accuracy, [one.path for one in findings])
+
+    write_siglip(tmp_path / "siglip"), write_dinov2(tmp_path / "dinov2")
+    backbone, companion = str(tmp_path / "siglip"), str(tmp_path / "dinov2")
+    ours, expected = results(True), results(False)
+    assert_same(ours[0], expected[0])
+    np.testing.assert_allclose(ours[1], expected[1], atol=2e-3)
+    assert ours[2] == expected[2]
+
+
 def test_zero_shot_predicts_as_on_the_cpu(photos, tiny_backbone):
     def predict(accelerated):
         settings = {"PRECISION": "fp32", "USE_CUDA": accelerated}
@@ -65,6 +86,26 @@ def test_zero_shot_predicts_as_on_the_cpu(photos, tiny_backbone):
         return model.predict(sorted(photos.rglob("*.png")))
 
     assert_same(predict(True), predict(False))
+
+
+def test_workers_read_many_files_in_order_and_past_damaged_ones(photos, tiny_backbone, monkeypatch):
+    def stream(accelerated):
+        settings = {"PRECISION": "fp32", "USE_CUDA": accelerated, "DATALOADER.TEST.BATCH_SIZE": 2, "TEST.CACHE_MB": 0}
+        return list(coopkit.zero_shot(["cat", "dog"], backbone=tiny_backbone, settings=settings).stream(files))
+
+    files, in_threads, decoded = sorted(map(str, photos.rglob("*.png"))), [], streaming.Pipeline._decoded
+    (damaged := photos / "damaged.png").write_text("no picture")
+    files.insert(3, str(damaged))
+    expected = stream(False)
+    monkeypatch.setattr(streaming, "FEWEST_FOR_WORKERS", len(files))
+    monkeypatch.setattr(
+        streaming.Pipeline, "_decoded", lambda self, part: in_threads.extend(part) or decoded(self, part)
+    )
+    ours = stream(True)
+    assert [one.path for one in ours] == files
+    assert in_threads == files[2:4]
+    assert str(ours.pop(3).error) == str(expected.pop(3).error)
+    assert_same(ours, expected)
 
 
 def test_the_accelerator_refuses_a_tensor_from_the_cpu():
@@ -79,7 +120,16 @@ def test_the_accelerator_refuses_float64():
         torch.ones(2, device=pick_device()).double()
 
 
-@pytest.mark.parametrize("write", [write_siglip, write_dinov2])
+def write_open_clip(folder):
+    """A model that only open_clip runs, and whose text parameters are partly on the model itself."""
+    sizes = {"layers": 12, "width": 16}
+    vision = sizes | {"image_size": 32, "patch_size": 8, "head_width": 8, "pool_type": "avg"}
+    config = {"embed_dim": 8, "vision_cfg": vision, "text_cfg": sizes | {"layers": 1, "heads": 2}}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+
+
+@pytest.mark.parametrize("write", [write_siglip, write_dinov2, write_open_clip])
 def test_a_librarys_backbone_works_as_on_the_cpu(tmp_path, write):
     def results(device):
         backbone = load_backbone(str(tmp_path), device, cache=FeatureCache(1))

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from coopkit.backbones import Images, load_backbone
 from coopkit.engine import TRAINER_REGISTRY
 from coopkit.engine.loop.training import Updater
 from coopkit.trainers.coop import CoOp
 from support.runs import predictions, weights
+from support.tiny_backbones import write_dinov2, write_siglip
 
 pytestmark = pytest.mark.gpu
 
@@ -46,6 +48,19 @@ def test_half_precision_is_close_to_fp32(make_trainer, tmp_path, name):
         confidences[precision] = [line["confidence"] for line in predictions(tmp_path / precision)]
     assert confidences["bf16"] == pytest.approx(confidences["fp32"], abs=0.1)
     assert confidences["fp16"] == pytest.approx(confidences["fp32"], abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("write", [write_siglip, write_dinov2])
+def test_a_librarys_backbone_in_half_precision_is_close_to_fp32(tmp_path, write, dtype):
+    def features(device, dtype):
+        backbone = load_backbone(str(tmp_path), device, dtype)
+        pixels = torch.randn(3, 3, *[backbone.image_size] * 2, generator=torch.Generator().manual_seed(0))
+        texts = [backbone.encode_text(["a dog"])] if "text" in backbone.offers else []
+        return torch.cat([Images(backbone, pixels).features, *texts]).cpu()
+
+    write(tmp_path)
+    assert torch.cosine_similarity(features("cuda", dtype), features("cpu", torch.float32)).min() > 0.99
 
 
 @pytest.fixture
