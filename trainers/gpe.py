@@ -29,12 +29,12 @@ class GPE(Method):
         k: int = option(9, minimum=1)  # main prompts in each group
         k_aux: int = option(6, minimum=0)  # auxiliary prompts for each group but the first
         aux_reads_input: bool = False
-        template: Literal["photo", "dataset"] = "photo"
         modality: Literal["both", "text", "image"] = "both"
         pairing: Literal["group", "pair"] = "group"
         covariance: Literal["scaled_prompts", "prompts", "raw_prompts", "dimensions"] = "scaled_prompts"
         cov_weight: float = option(500.0, minimum=0)
         special_token: bool = True
+        special_weight: float = option(1.0, minimum=0)  # in the ensemble, where each main prompt has weight 1
         ensemble: Literal["logits", "probabilities"] = "logits"
 
     capturable = True
@@ -51,8 +51,9 @@ class GPE(Method):
             self.main[side] = read_only_prompts(encoder, len(main_group))
             if len(aux_group):
                 self.aux[side] = read_only_prompts(encoder, len(aux_group))
-        texts = self.classes.prompts(PHOTO if options.template == "photo" else None)
-        self.text_memory = clip.text.remember(clip.pack(texts))
+        self.text_memory = clip.text.remember(clip.pack(self.classes.prompts(PHOTO)))
+        votes = [options.special_weight] * options.special_token + [1.0] * len(main_group)
+        self.votes = torch.tensor(votes, device=clip.device) / sum(votes)  # each member's share in the ensemble
 
     def image_memory(self, images: Images) -> Memory:
         """Without image prompts only the features are needed, and any backbone has those."""
@@ -75,7 +76,7 @@ class GPE(Method):
         members = self.read(side, memory, partial(F.normalize, dim=-1))
         if self.options.special_token:
             members = torch.cat([memory.features[:, None], members], dim=1)
-        return members.mean(1, keepdim=True) if self.options.ensemble == "logits" else members
+        return (self.votes @ members)[:, None] if self.options.ensemble == "logits" else members
 
     def for_loss(self, features: Tensor) -> Tensor:
         """All that the loss needs of an input, in one row: its groups' unit features, and its `squared_products`."""
@@ -93,7 +94,9 @@ class GPE(Method):
 
     def model_inference(self, images: Images, class_features: Tensor) -> Tensor:
         pairs = self.clip.logit_scale * torch.einsum("bid,cjd->bijc", self.image_features(images), class_features)
-        return pairs[:, 0, 0] if self.options.ensemble == "logits" else pairs.softmax(-1).mean((1, 2)).log()
+        if self.options.ensemble == "logits":
+            return pairs[:, 0, 0]
+        return (self.votes @ (self.votes @ pairs.softmax(-1))).log()
 
     def losses(self, images: Images, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         options = self.options

@@ -5,6 +5,7 @@ CONFIG, IDENTITY, LOG, SHOTS, BOARD = "config.yaml", "run.json", "log.txt", "sho
 RESULTS, PREDICTIONS = "results.json", "predictions.jsonl"
 TRAINING_STATE, EVALUATION_STATE = "resume.pth", "resume.json"
 CODE = "method's code"  # the key of a digest among the inputs in run.json; the digest is empty for built-in methods
+FORMER = "former_settings"  # a key of run.json, in a run that version 0.1.0 began and a later version continued
 
 # Defaults of the config keys that older runs lack, for readers that cannot import the engine's defaults.
 LATER_KEYS = {
@@ -21,6 +22,6 @@ LATER_KEYS = {
     "OPTIM.MIN_LR": 0.0,
     "TEST.INT8": False,
     "TRAIN.CAPTURE": True,
-    "TRAINER.GPE.TEMPLATE": "photo",
+    "TRAINER.GPE.SPECIAL_WEIGHT": 1.0,
     "TRAINER.SKIP.HALF_WEIGHTS": False,
 }

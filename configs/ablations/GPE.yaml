@@ -12,3 +12,4 @@ training:
   32 prompts: {TRAINER.GPE.K: 12, TRAINER.GPE.K_AUX: 8}
 inference:
   no special token: {TRAINER.GPE.SPECIAL_TOKEN: False}
+  special token weighted as one prompt: {TRAINER.GPE.SPECIAL_WEIGHT: 1}

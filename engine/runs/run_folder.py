@@ -17,9 +17,11 @@ from coopkit.utils.files import read_json, write_json, write_text
 from coopkit.utils.logs import LogFile, log, logging_to
 from coopkit.utils.run_files import (
     BOARD,
+    CODE,
     CONFIG,
     EVALUATION_STATE,
     FORMAT,
+    FORMER,
     IDENTITY,
     LOG,
     PREDICTIONS,
@@ -78,6 +80,11 @@ class RunFolder:
     def setups(self) -> list[dict[str, Any]]:
         """Return each combination of precision, device and process count that this run has used."""
         return self.identity().get("setups", []) if (self / IDENTITY).is_file() and self.holds_work() else []
+
+    def keeps_former_settings(self) -> bool:
+        """Return whether version 0.1.0 began the work in this folder. Only that version recorded no digest of code."""
+        identity = self.identity()
+        return bool(identity) and self.holds_work() and (CODE not in identity["inputs"] or FORMER in identity)
 
     def check(self, run: Identity) -> bool:
         """Return whether the folder belongs to this run. Raise an error if it holds saved work of a different one."""

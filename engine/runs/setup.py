@@ -1,7 +1,6 @@
 """Assembles a run's config from defaults, recipe, saved model, files and overrides."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,12 @@ from coopkit.engine.model.coop_checkpoint import read_model
 from coopkit.engine.model.model import Model, build_model
 from coopkit.engine.model.settings import method_defaults, method_named, settle
 from coopkit.engine.options import to_section
-from coopkit.engine.processes import from_leader
-from coopkit.engine.runs.run_folder import RunFolder
+from coopkit.engine.runs.former import FORMER_DEFAULTS, LATER_IN_DATASETS, LATER_IN_RECIPES, is_former
 from coopkit.utils.config import Settings, flatten, merge, read_settings
-from coopkit.utils.errors import ConfigError, RunError, unknown_name
+from coopkit.utils.errors import ConfigError, unknown_name
 
 DEFAULT_RECIPE = "base2new"
 RECIPES = CONFIG_DIR / "trainers"
-FORMER_DEFAULTS = {"TRAINER.QUICKTUNE.CENTRE": 1.0, "TRAINER.QUICKTUNE.CLASS_RATE": 0.2}
 
 
 def setup_cfg(
@@ -51,16 +48,21 @@ def setup_cfg(
     dataset = dataset_class(str(given.get("DATASET.NAME", DEFAULTS["DATASET"]["NAME"])))
 
     cfg = default_cfg(method, dataset)
-    merge(cfg, _former_defaults(given, method))
+    former = is_former(given, saved)
+    later_in_dataset = LATER_IN_DATASETS.get(dataset.config_name, ()) if former else ()
+    later_in_recipes = LATER_IN_RECIPES if former else ()
+    merge(cfg, _without_other_trainers(FORMER_DEFAULTS, method) if former else {})
     file = CONFIG_DIR / "datasets" / f"{dataset.config_name}.yaml"
     shipped = read_settings(file) if file.is_file() else {}
     if not dataset_config_file or of_dataset == shipped:
-        if "INPUT.RESIZE" in shipped and _keeps_own_crop(given, saved):
-            shipped = {key: value for key, value in shipped.items() if not key.startswith("INPUT.")}
+        shipped = _without(shipped, later_in_dataset)
         of_dataset = shipped if dataset_config_file else {}
         merge(cfg, shipped)
     if not config_file:
-        merge(cfg, read_settings(recipe_file(method, recipe, dataset, given.get("DATASET.NUM_SHOTS", -1))))
+        file = recipe_file(method, recipe, dataset, given.get("DATASET.NUM_SHOTS", -1))
+        merge(cfg, _without(read_settings(file), later_in_recipes))
+    elif Path(config_file).resolve().is_relative_to(RECIPES):
+        of_trainer = _without(of_trainer, later_in_recipes)
     merge(cfg, _without_other_trainers(of_dataset | of_trainer, method))
     merge(cfg, _inherited(saved, method, dataset))
     merge(cfg, dict(overrides))
@@ -128,34 +130,11 @@ def _inherited(saved: Settings, method: type[Method], dataset: type[DatasetBase]
 def _without_other_trainers(settings: Settings, method: type[Method]) -> Settings:
     """Drop the keys of other trainers. A file may serve several: CoOp's zero-shot script uses CoOp's recipe."""
     others = {TRAINER_REGISTRY.get(name).section for name in TRAINER_REGISTRY.names()} - {method.section}
-    prefixes = tuple(f"TRAINER.{section}." for section in others)
+    return _without(settings, tuple(f"TRAINER.{section}." for section in others))
+
+
+def _without(settings: Settings, prefixes: tuple[str, ...]) -> Settings:
     return {key: value for key, value in settings.items() if not key.startswith(prefixes)}
-
-
-def _continued(given: Settings) -> Settings:
-    """Return the stored settings of the run that this one continues, or {} if it starts anew."""
-
-    def stored() -> Settings:
-        with suppress(RunError):  # the run will report a damaged folder
-            if (settings := RunFolder(folder).settings()) and RunFolder(folder).holds_work():
-                return settings
-        return {}
-
-    folder = given.get("RESUME") or given.get("OUTPUT_DIR", DEFAULTS["OUTPUT_DIR"])
-    return from_leader(stored) if folder else {}
-
-
-def _keeps_own_crop(given: Settings, saved: Settings) -> bool:
-    """Return whether the saved model or the continued run has no INPUT.RESIZE, which the dataset config now sets."""
-    earlier = saved if given.get("MODEL_DIR") else _continued(given)
-    return bool(earlier or given.get("MODEL_DIR")) and not earlier.get("INPUT.RESIZE")
-
-
-def _former_defaults(given: Settings, method: type[Method]) -> Settings:
-    """A run that version 0.1.0 began keeps that version's defaults. Only its configs lack the key INPUT.RESIZE."""
-    former = {key: value for key, value in FORMER_DEFAULTS.items() if key.startswith(f"TRAINER.{method.section}.")}
-    earlier = _continued(given) if former else {}
-    return former if earlier and "INPUT.RESIZE" not in earlier else {}
 
 
 def _check_mode(cfg: CfgNode, method: type[Method]) -> None:

@@ -109,6 +109,8 @@ class Trainer:
         earlier = self.folder.setups() or (RunFolder(self.cfg.RESUME).setups() if self.cfg.RESUME else [])
         others = [setup for setup in earlier if setup != self._setup]
         identity = {"inputs": self.identity.inputs, "setups": [*others, self._setup]} | self._skipped_counts
+        if RunFolder(self.cfg.RESUME or self.folder.path).keeps_former_settings():
+            identity[files.FORMER] = True
         held.enter_context(self.folder.recording(self.cfg, identity, continues))
         if others:
             log.warning(

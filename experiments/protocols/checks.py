@@ -11,9 +11,11 @@ from yacs.config import CfgNode
 from coopkit.backbones import Backbone
 from coopkit.engine import TRAINER_REGISTRY, Classes, build_trainer
 from coopkit.engine.classes import classes_of
+from coopkit.engine.runs.former import FORMER_DEFAULTS, LATER_IN_RECIPES
 from coopkit.protocols.experiment import BASELINE
 from coopkit.protocols.listings import dataset_for
 from coopkit.protocols.run import Run
+from coopkit.utils.config import flatten
 from coopkit.utils.errors import CoopkitError, DataError, RunError
 from coopkit.utils.logs import log
 
@@ -50,6 +52,7 @@ class _Checker:
         self.names: dict[Path, Sequence[str]] = {}
         self.class_specific: dict[str, bool] = {}
         self.backbone: Backbone | None = None
+        self.recipe_values: dict[tuple[str, str], object] = {}
         self.without_text: set[str] = set()  # names of backbones
 
     def check(self, run: Run) -> None:
@@ -58,6 +61,8 @@ class _Checker:
         if run.trainer == BASELINE and cfg.MODEL.BACKBONE.NAME in self.without_text:
             self.impossible[run.folder] = "This backbone has no text encoder, so there is no zero-shot result."
             return
+        if not run.model:
+            self._check_recipe(run, cfg)
         dataset = dataset_for(cfg)
         if run.model and not cfg.MODEL_DIR:
             dataset.split(cfg.TEST.SPLIT)
@@ -75,6 +80,18 @@ class _Checker:
         if self._try_model(cfg, classes) and run.model and self.names.get(run.model.folder, names) != names:
             reason = f"{method.__name__} learns parameters for each training class, so it cannot score other classes."
             self.impossible[run.folder] = reason
+
+    def _check_recipe(self, run: Run, cfg: CfgNode) -> None:
+        """Runs that version 0.1.0 began keep its recipes, and a table must not average them with today's."""
+        settings = flatten(cfg)
+        for key in (*FORMER_DEFAULTS, *LATER_IN_RECIPES):
+            if key in settings and key not in run.settings:
+                first = self.recipe_values.setdefault((run.trainer, key), settings[key])
+                if first != settings[key]:
+                    raise RunError(
+                        f"Version 0.1.0 began some of the {run.trainer} runs, and the recipe's {key} has changed "
+                        "since. Choose another --output, or ask only for the datasets and seeds that it began."
+                    )
 
     def _try_model(self, cfg: CfgNode, classes: Classes) -> bool:
         """Build a model for the two longest class names, as a cheap check that the names and options are valid.

@@ -14,11 +14,13 @@ from coopkit.engine import TRAINER_REGISTRY, build_trainer, load_model, setup_cf
 from coopkit.engine.loop.training import Updater
 from coopkit.engine.model.checkpoint import read_checkpoint
 from coopkit.engine.runs.setup import default_cfg
+from coopkit.protocols.checks import check
+from coopkit.protocols.run import Run
 from coopkit.tables import read_record
 from coopkit.tables.gather import differing
 from coopkit.utils.config import flatten, read_settings
 from coopkit.utils.digests import file_digests
-from coopkit.utils.errors import RunError
+from coopkit.utils.errors import CoopkitError, RunError
 from coopkit.utils.run_files import LATER_KEYS
 from support.runs import predictions, weights
 from support.samples import sample_run, write_inputs
@@ -87,6 +89,32 @@ def test_what_was_made_with_the_crop_keeps_it_and_a_new_run_sees_the_whole_pictu
 def test_a_stored_quicktune_run_keeps_its_defaults_and_a_new_one_gets_the_present_ones(stored):
     old, new = (sample_run(stored, "QuickTune", folder).cfg.TRAINER.QUICKTUNE for folder in ("QuickTune", "new"))
     assert (old.CENTRE, old.CLASS_RATE, new.CENTRE, new.CLASS_RATE) == (1, 0.2, 0, 0)
+
+
+def test_a_continued_run_keeps_its_recipe_each_time(stored):
+    def weight(folder, **shipped):
+        given = {"TRAINER.NAME": "DZGCoOp", "OUTPUT_DIR": stored / folder}
+        return setup_cfg(given, **shipped).TRAINER.DZGCOOP.VISUAL_WEIGHT
+
+    recipe = CONFIG_DIR / "trainers" / "DZGCoOp" / "base2new.yaml"
+    assert (weight("unfinished"), weight("unfinished", config_file=recipe)) == (8, 8)
+    sample_run(stored, "DZGCoOp", "unfinished").run()
+    sample_run(stored, "DZGCoOp", "new").run()
+    assert (weight("unfinished"), weight("new")) == (8, 40)
+
+
+def test_a_stored_gpe_model_is_evaluated_with_the_ensemble_that_it_had(stored):
+    evaluated = setup_cfg({"MODEL_DIR": stored / "GPE", "EVAL_ONLY": True})
+    assert evaluated.TRAINER.GPE.SPECIAL_WEIGHT == 1 < setup_cfg({"TRAINER.NAME": "GPE"}).TRAINER.GPE.SPECIAL_WEIGHT
+
+
+def test_a_protocol_does_not_mix_the_former_recipe_with_the_present_one(stored):
+    settings = {
+        key: value for key, value in flatten(sample_run(stored, "GPE", "GPE").cfg).items() if key != "OUTPUT_DIR"
+    }
+    del settings["TRAINER.GPE.SPECIAL_WEIGHT"]
+    with pytest.raises(CoopkitError, match="SPECIAL_WEIGHT has changed"):
+        check([Run(stored / folder, settings) for folder in ("GPE", "new")])
 
 
 def test_a_key_that_a_folder_lacks_has_its_default_there(stored):

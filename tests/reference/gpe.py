@@ -76,7 +76,12 @@ class GPE(Textbook):
         first = 0 if self.options.special_token else 1
         image, text = (torch.cat(parts[first:], dim=1) for parts in (self.image_features(pixels), self.text_features()))
         pairs = self.pair_logits(image, text)
-        return pairs.mean((2, 3)) if self.options.ensemble == "logits" else pairs.softmax(1).mean((2, 3)).log()
+        votes = torch.ones(pairs.shape[-1], device=pairs.device)
+        votes[: 1 - first] = self.options.special_weight
+        weights = torch.outer(votes, votes) / votes.sum() ** 2
+        if self.options.ensemble == "logits":
+            return (weights * pairs).sum((2, 3))
+        return (weights * pairs.softmax(1)).sum((2, 3)).log()
 
     def losses(self, pixels, labels):
         options = self.options

@@ -1,4 +1,6 @@
+# These settings give up a little on base classes for more on new ones: see docs/results.md.
 _BASE_: fewshot.yaml
 TRAINER:
   GPE:
-    ENSEMBLE: probabilities  # gives up a little on base classes for more on new ones: see docs/results.md
+    ENSEMBLE: probabilities
+    SPECIAL_WEIGHT: 6.0  # a quarter of the ensemble, beside the 18 main prompts

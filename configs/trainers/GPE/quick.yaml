@@ -1,6 +1,7 @@
 _BASE_: [base2new.yaml, ../quick.yaml]
 OPTIM:
-  MAX_EPOCH: 8
+  LR: 0.01
+  MAX_EPOCH: 9
 TRAINER:
   GPE:
-    COV_WEIGHT: 50.0  # with Adam, the paper's weight costs accuracy on new classes: see docs/results.md
+    COV_WEIGHT: 200.0  # with Adam, the paper's weight costs accuracy on new classes: see docs/results.md
