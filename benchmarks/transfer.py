@@ -1,9 +1,9 @@
-"""Which encoder's prompts cost DZGCoOp accuracy on another dataset?
+"""Where does a DZGCoOp model lose accuracy on another dataset?
 
-    python benchmarks/transfer.py DATA Caltech101 RUN_FOLDER... [--images 500]
+    python benchmarks/transfer.py DATA Caltech101 RUN_FOLDER
 
-Each model classifies validation images of that dataset with the prompts of one encoder, or of both. Without its text
-prompts it uses the anchors, and without its visual prompts it uses frozen CLIP's image features.
+That dataset's validation images are classified with each kind of text feature, from the frozen image features and from
+the prompted ones. The untrained prompts are those that the run started from.
 """
 
 import argparse
@@ -12,37 +12,34 @@ import torch
 from tabulate import tabulate
 
 from coopkit.datasets import build_dataset
-from coopkit.engine import setup_cfg
-from coopkit.engine.examples import evenly_spaced
+from coopkit.engine import build_model, setup_cfg
 from coopkit.engine.runs.setup import model_for
 
 
 @torch.no_grad()
-def measure(folder: str, args: argparse.Namespace) -> dict[str, object]:
-    cfg = setup_cfg({"MODEL_DIR": folder, "EVAL_ONLY": True, "DATASET.ROOT": args.root, "DATASET.NAME": args.dataset})
+def measure(args: argparse.Namespace) -> str:
+    given = {"MODEL_DIR": args.folder, "EVAL_ONLY": True, "DATASET.ROOT": args.root, "DATASET.NAME": args.dataset}
+    cfg = setup_cfg(given)
     dataset = build_dataset(cfg)
     model = model_for(cfg, dataset)
-    method, examples = model.method.eval(), model.examples(evenly_spaced(dataset.val, args.images))
-    texts, batches = method.class_features(), []
-    for images, _ in examples:
-        prompted = method.image_features(images)
-        logits = [side @ method.anchors.T for side in (images.features, prompted)]
-        logits += [method.fuse(images, side, texts) for side in (images.features, prompted)]
-        batches.append((torch.stack(logits, dim=1).argmax(-1), (prompted * images.features).sum(-1)))
-    predictions, cosines = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
-    accuracies = 100 * (predictions == examples.labels[:, None]).float().mean(0)
-    row = dict(zip(("no prompts", "visual prompts", "text prompts", "both"), accuracies.tolist(), strict=True))
-    row["images' cosine to frozen"] = cosines.mean().item()
-    for branch, features in zip(method.branches, texts, strict=True):
-        row[f"{branch} branch's cosine to anchors"] = (features * method.anchors).sum(-1).mean().item()
-    return {"model": folder, **row}
+    method, examples = model.method.eval(), model.examples(dataset.val)
+    untrained = build_model(model.saved.settings, model.classes).method
+    trained = method.class_features()
+    texts = {"anchors": method.anchors[None], "template": model.backbone.encode_text(model.classes.prompts())[None]}
+    for state, features in (("untrained", untrained.class_features()), ("trained", trained)):
+        texts |= {f"{branch} branch, {state}": features[[n]] for n, branch in enumerate(method.branches)}
+    texts["both branches, trained"] = trained
+    right = {name: torch.zeros(2) for name in texts}
+    for images, labels in examples:
+        for side, features in enumerate((images.features, method.image_features(images))):
+            for name, classes in texts.items():
+                right[name][side] += (method.fuse(images, features, classes).argmax(-1).cpu() == labels).sum()
+    rows = [[name, *(100 * counts / len(examples)).tolist()] for name, counts in right.items()]
+    return tabulate(rows, ["text features", "frozen image features", "prompted"], "github", floatfmt=".2f")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("root")
-    parser.add_argument("dataset")
-    parser.add_argument("folders", nargs="+")
-    parser.add_argument("--images", type=int, default=500)
-    options = parser.parse_args()
-    print(tabulate([measure(folder, options) for folder in options.folders], "keys", "github", floatfmt=".2f"))
+    for name in ("root", "dataset", "folder"):
+        parser.add_argument(name)
+    print(measure(parser.parse_args()))
