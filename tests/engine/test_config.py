@@ -45,7 +45,7 @@ def test_only_base_to_new_trades_base_accuracy_for_new(trainer, key, tuned, plai
     assert [cfg.TRAINER[trainer.upper()][key] for cfg in cfgs] == [tuned, plain, plain, plain]
 
 
-@pytest.mark.parametrize(("trainer", "epochs"), [("DZGCoOp", 5), ("GPE", 8)])
+@pytest.mark.parametrize(("trainer", "epochs"), [("DZGCoOp", 5), ("GPE", 9)])
 def test_the_quick_recipe_is_base_to_new_with_another_schedule(trainer, epochs):
     paper, quick = (flatten(cfg_of(trainer, {}, recipe=recipe)) for recipe in ("base2new", "quick"))
     changed = {key for key in paper if paper[key] != quick[key] and not key.startswith("OPTIM.")}
