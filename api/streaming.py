@@ -29,7 +29,7 @@ from coopkit.utils.logs import log, progress_bar
 
 DECODED_AT_ONCE = 8  # each may take hundreds of megabytes while it is open
 LOOKED_UP_AT_ONCE = 4096  # files, in the feature cache
-FEWEST_FOR_WORKERS = 1000  # files; for fewer, starting the loader's processes takes longer than it saves
+FEWEST_FOR_WORKERS = 2000  # files; processes take time to start, and their gain was measured at about this number
 
 
 class Scored(NamedTuple):
