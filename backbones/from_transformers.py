@@ -14,6 +14,7 @@ from coopkit.backbones.sources import PIECES, SIGLIP, TOKENIZER_CONFIG, VOCABULA
 from coopkit.clip.architecture import Preprocessing, channels, read_config
 from coopkit.clip.sources import TOKENIZER, find_in
 from coopkit.utils.errors import ModelError
+from coopkit.utils.logs import transformers_bars
 
 INTERPOLATIONS = {0: "nearest", 2: "bilinear"}  # by Pillow's numbers; the others are nearest to bicubic
 
@@ -39,19 +40,15 @@ def model_class(config: Path) -> Any:
 
 def load(source: Source) -> Pretrained:
     from transformers import AutoImageProcessor
-    from transformers.utils.logging import set_tqdm_hook
 
     kind = model_class(source.config)
-    before = set_tqdm_hook(lambda make, arguments, keys: make(*arguments, **keys | {"disable": True}))
-    try:
+    with transformers_bars(wanted=False):
         model, report = kind.from_pretrained(
             source.folder,
             dtype=torch.float32,
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             output_loading_info=True,
         )
-    finally:
-        set_tqdm_hook(before)
     # A classifier's weights have no pooler. Any other tensor that is missing would be left random.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise ValueError(f"the weights lack {missing[0]}. Use the config that was saved with them.")

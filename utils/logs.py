@@ -98,10 +98,27 @@ def hide_progress() -> None:
     _Bar.hidden = True
 
 
+def _disable() -> bool | None:
+    """Return tqdm's argument of that name, where None hides a bar outside a terminal."""
+    return _Bar.hidden or (False if "ipykernel" in sys.modules else None)  # a notebook's streams are not terminals
+
+
+@contextmanager
+def transformers_bars(wanted: bool) -> Iterator[None]:
+    """Hide the progress bars of transformers or, if they are `wanted`, show them only where ours are shown."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    disable = _disable() if wanted else True
+    before = set_tqdm_hook(lambda make, arguments, keys: make(*arguments, **keys | {"disable": disable}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
 def progress_bar(name: str, total: int, done: int = 0, unit: str = "image") -> tqdm:
     """Return a progress bar that is shown in a terminal or a notebook, and hidden if the output is redirected."""
-    hide = False if "ipykernel" in sys.modules else None  # a notebook's streams do not count as terminals
-    hide = _Bar.hidden or hide
+    hide = _disable()
     return _Bar(None, name, total, initial=done, unit=unit, disable=hide, leave=False, dynamic_ncols=True, miniters=1)
 
 

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from coopkit.utils.errors import CoopkitError, ModelError
-from coopkit.utils.logs import log
+from coopkit.utils.logs import log, transformers_bars
 from coopkit.vlm.cpu import accelerate
 from coopkit.vlm.patches import embed_patches_linearly
 from coopkit.vlm.settings import SMALL_MODEL
@@ -40,9 +40,10 @@ def load_model(name: str, device: torch.device | str, dtype: torch.dtype, images
             raise ModelError(f"The generator {name} has no chat template. Choose an instruction-tuned model.")
         _check_tokenizer(name, getattr(processor, "tokenizer", processor))
         log.info("Loading the generator %s", name)
-        model, found = model_class.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        with transformers_bars(wanted=True):
+            model, found = model_class.from_pretrained(
+                source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
         if missing := sorted(found["missing_keys"]):  # transformers fills them with random numbers
             raise ModelError(
                 f"The weights of the generator {name} lack {len(missing)} tensor(s), such as {missing[0]}. "

@@ -172,6 +172,13 @@ def test_text_is_written_alike_in_any_batch(kind, tmp_path_factory):
     assert all(together.values())
 
 
+def test_loading_draws_no_bar_into_redirected_output(tmp_path, capsys):
+    settings = replace(SETTINGS, model=saved_vlm("llava", tmp_path))
+    capsys.readouterr()
+    open_generator(settings)
+    assert "Loading weights" not in capsys.readouterr().err
+
+
 def test_a_model_that_takes_no_images_is_refused(tmp_path_factory):
     with pytest.raises(ModelError, match="takes no images"):
         open_generator(replace(SETTINGS, model=saved_vlm("text", tmp_path_factory.getbasetemp())))
