@@ -191,8 +191,7 @@ def _decode(file: IO[bytes], name: str | Path, own: bool) -> Image.Image:
         reduced = own or pixels > ALWAYS_REDUCED
         if reduced and image.format in ("JPEG", "MPO"):
             image.draft(None, (LEAST_SIDE, LEAST_SIDE))  # decodes at a half, a quarter or an eighth of the size
-        shown = _as_shown(_deep_picture(image, name) or image, own, reduced)
-        return shown.copy() if shown is image else shown
+        return _as_shown(_deep_picture(image, name) or image, own, reduced)
 
 
 def _deep_picture(image: Image.Image, name: str | Path) -> Image.Image | None:
@@ -311,6 +310,8 @@ def _as_shown(image: Image.Image, managed: bool, reduced: bool) -> Image.Image:
     if reduced and (factor := min(image.size) // LEAST_SIDE) > 1:
         image = (image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")).reduce(factor)
     image = to_srgb(image, profile)
+    if isinstance(image, ImageFile.ImageFile):  # its decoder may still need `info`, and its file will be closed
+        image = image.copy()
     image.info = {}  # so that the image is never rotated or converted twice
     return image
 
